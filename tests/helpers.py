@@ -1,0 +1,59 @@
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+import bayes_transfer as bt
+
+CLASSES = ["red", "green", "blue"]
+
+
+class TinyNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv2d(3, 8, 3, stride=2, bias=False)
+        self.bn = nn.BatchNorm2d(8)
+        self.drop = nn.Dropout(0.1)
+        self.fc = nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.fc(self.drop(self.bn(self.conv(x)).relu().mean((2, 3))))
+
+
+def colour_images(per_class, seed):
+    """Noise that is tinted by its class."""
+    labels = np.tile(np.arange(3), per_class)
+    images = np.random.default_rng(seed).integers(0, 180, (len(labels), 20, 24, 3), dtype=np.uint8)
+    for image, label in zip(images, labels, strict=True):
+        image[..., label] += 50
+    return images, np.array(CLASSES)[labels]
+
+
+def write_folders(root, images, labels):
+    for i, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (root / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / label / f"{i:03d}.png")
+
+
+def random_prior(shapes, rank, seed=0, decades=(-2, 0), dtype=torch.float64):
+    torch.manual_seed(seed)
+    mean = {k: torch.randn(s, dtype=dtype) for k, s in shapes.items()}
+    variance = {k: 10 ** torch.empty(s, dtype=dtype).uniform_(*decades) for k, s in shapes.items()}
+    factor = {k: torch.randn(rank, *v.shape, dtype=dtype) * v.sqrt() for k, v in variance.items()}
+    return bt.GaussianPrior(mean, variance, factor)
+
+
+def flat(tensors):
+    return torch.cat([t.detach().reshape(-1) for t in tensors.values()]).double()
+
+
+def dense(prior):
+    """The covariance as the public contract defines it."""
+    rows = [f.flatten(1).double() for f in prior.factor.values()]
+    factor = torch.cat(rows, 1) if rows else torch.zeros(0, prior.size, dtype=torch.float64)
+    return flat(prior.variance).diag() + factor.T @ factor
+
+
+def parameters_at(weights):
+    return {name: nn.Parameter(w.detach().clone()) for name, w in weights.items()}

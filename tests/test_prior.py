@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+from helpers import TinyNet, dense, flat, parameters_at, random_prior
+from torch import nn
+from torch.distributions import MultivariateNormal
+
+import bayes_transfer as bt
+
+SHAPES = {"a.weight": (3, 4), "a.bias": (3,), "b.weight": (2, 2, 2)}
+
+
+@pytest.mark.parametrize("rank", [0, 1, 4])
+@pytest.mark.parametrize("decades", [(-2, 0), (-10, 0)])
+def test_density_and_gradient_match_a_dense_gaussian(rank, decades):
+    prior = random_prior(SHAPES, rank, decades=decades).rescale(3.0, low_rank=0.5)
+    weights = parameters_at(prior.sample())
+    x = flat(weights).requires_grad_()
+    wanted = MultivariateNormal(flat(prior.mean), dense(prior)).log_prob(x)
+    found = prior.log_prob(weights | {"uncovered": torch.ones(2)})
+    (wanted + found).backward()
+    assert found.item() == pytest.approx(wanted.item(), rel=1e-8)
+    grads = flat({name: w.grad for name, w in weights.items()})
+    torch.testing.assert_close(grads, x.grad, rtol=1e-6, atol=0)
+
+
+def test_draws_have_the_priors_moments():
+    prior = random_prior({"a": (2,), "b": (3,)}, 2).rescale(2.0)
+    draws = torch.stack([flat(prior.sample()) for _ in range(4000)]) - flat(prior.mean)
+    white = draws @ torch.linalg.inv(torch.linalg.cholesky(dense(prior))).T
+    assert white.mean(0).abs().max() < 0.07
+    assert (white.T.cov() - torch.eye(5)).abs().max() < 0.1
+
+
+def test_rescaling_multiplies_the_covariance_and_copies_nothing():
+    prior = random_prior(SHAPES, 2)
+    scaled = prior.rescale(10.0, layers={"a.bias": 4.0})
+    root = torch.tensor([1.0] * 12 + [2.0] * 3 + [1.0] * 8)
+    torch.testing.assert_close(dense(scaled), 10 * root[:, None] * dense(prior) * root)
+    assert scaled.mean_variance == pytest.approx(dense(scaled).diag().mean().item())
+    for name, block in prior.blocks.items():
+        assert all(a is b for a, b in zip(block[:3], scaled.blocks[name][:3], strict=True))
+
+
+@pytest.mark.parametrize("rank", [0, 2, 4])
+def test_truncation_keeps_the_top_singular_directions(rank):
+    prior = random_prior(SHAPES, 4).rescale(2.0, layers={"b.weight": 9.0})
+    diagonal = flat(prior.variance).diag()
+    u, s, _ = np.linalg.svd((dense(prior) - diagonal).numpy())
+    cut = prior.truncate(rank)
+    assert cut.rank == rank
+    wanted = u[:, :rank] * s[:rank] @ u[:, :rank].T
+    np.testing.assert_allclose(dense(cut) - diagonal, wanted, atol=1e-9)
+    np.testing.assert_allclose(cut.spectrum(), s[:rank])
+
+
+def test_zero_variances_get_a_small_floor_in_the_density_alone():
+    prior = bt.GaussianPrior(None, {"w": torch.tensor([0.0, 1e-8, 2e-8, 3e-8])})
+    assert 0 < prior.floors["w"] <= 0.01 * 2e-8
+    assert prior.log_prob({"w": torch.zeros(4)}).isfinite()
+    assert prior.sample()["w"][0] == 0
+
+
+def test_isotropic_priors_take_no_memory_for_what_they_lack(tmp_path):
+    net = nn.Linear(500, 500)
+    bt.GaussianPrior.isotropic(net, 0.1, center="zero").save(tmp_path / "zero.safetensors")
+    prior = bt.load_prior(tmp_path / "zero.safetensors").rescale(2.0)
+    assert (tmp_path / "zero.safetensors").stat().st_size < 2000
+    tensors = [*prior.mean.values(), *prior.variance.values()]
+    assert all(t.untyped_storage().nbytes() < 2000 for t in tensors)
+    normal = torch.distributions.Normal(0, 0.2**0.5)
+    wanted = sum(normal.log_prob(w).sum() for w in net.parameters())
+    assert prior.log_prob(dict(net.named_parameters())).item() == pytest.approx(wanted.item())
+
+
+def test_the_mean_does_not_move_with_the_network():
+    net = TinyNet()
+    prior, before = bt.GaussianPrior.isotropic(net), net.fc.bias.detach().clone()
+    net.fc.bias.data += 1
+    assert torch.equal(prior.mean["fc.bias"], before)
+
+
+@pytest.mark.parametrize(
+    ("variance", "factor", "message"),
+    [
+        (torch.tensor([1.0, float("nan")]), None, "'w' holds NaN"),
+        (torch.tensor([1.0, -1.0]), None, "'w' holds negative"),
+        (torch.ones(3), None, "must be \\(2,\\)"),
+        (torch.ones(2), {"other": torch.ones(1, 2)}, "other"),
+        (torch.ones(2), {"w": torch.ones(2, 3)}, "factor of 'w'"),
+    ],
+)
+def test_bad_tensors_are_named(variance, factor, message):
+    with pytest.raises(ValueError, match=message):
+        bt.GaussianPrior({"w": torch.zeros(2)}, {"w": variance}, factor)
+
+
+def collect(snapshots, rank):
+    net = nn.ParameterDict({"w": nn.Parameter(torch.tensor(snapshots[0]))})
+    swag = bt.SWAG(net, rank=rank)
+    for snapshot in snapshots[1:]:
+        net["w"].data.copy_(torch.tensor(snapshot))
+        swag.collect()
+    return swag
+
+
+@pytest.mark.parametrize(("count", "rank"), [(30, 5), (3, 5), (10, 0)])
+def test_swag_matches_numpy_on_tiny_spreads_about_one(count, rank):
+    rng = np.random.default_rng(0)
+    snapshots = (rng.uniform(0.9, 1.1, 40) + 1e-6 * rng.normal(size=(count + 1, 40))).astype("f4")
+    prior = collect(snapshots, rank).prior()
+    seen = snapshots[1:].astype(np.float64)
+    wanted = np.diag(seen.var(0))
+    if rank:
+        deviations = (seen - seen.cumsum(0) / np.arange(1, count + 1)[:, None])[-rank:]
+        wanted = wanted / 2 + deviations.T @ deviations / (2 * (len(deviations) - 1))
+    np.testing.assert_allclose(prior.mean["w"], seen.mean(0), rtol=0, atol=1e-7)
+    np.testing.assert_allclose(dense(prior), wanted, rtol=1e-4, atol=1e-17)
+
+
+def test_swag_memory_is_fixed_and_its_prior_outlives_further_collecting():
+    swag = collect(np.random.default_rng(0).normal(size=(40, 100)).astype("f4"), rank=4)
+    held = [t for part in swag.state_dict().values() if isinstance(part, dict) for t in part.values()]
+    assert sum(t.numel() for t in held) == (4 + 3) * 100
+    prior = swag.prior()
+    before = dense(prior)
+    swag.collect()
+    assert torch.equal(dense(prior), before)
+
+
+def test_batchnorm_statistics_go_with_the_centre():
+    net = TinyNet()
+    swag = bt.SWAG(net)
+    with pytest.raises(ValueError, match="two snapshots"):
+        swag.prior()
+    for _ in range(2):
+        net(torch.rand(4, 3, 8, 8))
+        swag.collect()
+    assert torch.equal(swag.prior().buffers["bn.running_var"], net.bn.running_var)
+    assert torch.equal(swag.prior("pretrained").buffers["bn.running_var"], torch.ones(8))
