@@ -153,7 +153,7 @@ def _method(name: str | None, inference: str, prior: GaussianPrior | None) -> Me
         raise ValueError(f"Method {name!r} samples. Set inference to 'sghmc' or 'sgld'.")
     return method
 
-# %% ../nbs/training/api.ipynb #f87872a6
+# %% ../nbs/training/api.ipynb #f62c89bd
 def fit(
     data: Any,
     *,
@@ -227,7 +227,8 @@ def fit(
         prior = GaussianPrior.isotropic(start.module)
 
     log.info(
-        f"Fitting {start.spec.name} to {len(images)} images of {len(images.classes)} classes at {recipe.image_size} px"
+        f"Fitting {start.spec.name} to {len(images)} images of {len(images.classes)} classes at "
+        f"{recipe.image_size} px"
     )
     model = Fitter(images, start, recipe, device, int(seed), held, numbers).fit(
         row, prior, chosen_scale, inference
@@ -238,7 +239,7 @@ def fit(
 
 
 def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = None) -> Any:
-    """Open a saved model on any device. `backbone` is needed only if it was a module of your own."""
+    """Open a saved model on any device. Pass `backbone` only if it was a module of your own."""
     folder = Path(path).expanduser()
     index = fitted.read_index(folder)
     try:
@@ -260,6 +261,7 @@ def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = N
         samples.load(0, model._net)
     except RuntimeError as error:
         raise ValueError(
-            f"The weights in {folder} do not fit this backbone. Pass the module that was trained. {error}"
+            f"The weights in {folder} do not fit this backbone. Pass the module that was trained. "
+            f"{error}"
         ) from None
     return model

@@ -26,7 +26,7 @@ from .models.posterior import average
 from .models.predictions import Predictions
 from .storage.files import PathLike, digest, writable_folder, write_text
 
-# %% ../nbs/04_classification.ipynb #05e99af4
+# %% ../nbs/04_classification.ipynb #765cfa4e
 FEWEST_TO_CALIBRATE = 10
 
 
@@ -78,7 +78,8 @@ class Classifier(Fitted):
         images = self._labelled(data, "val")
         if len(images) < FEWEST_TO_CALIBRATE:
             raise ValueError(
-                f"Calibration needs at least {FEWEST_TO_CALIBRATE} labelled images, not {len(images)}. A hundred or more is better."
+                f"Calibration needs at least {FEWEST_TO_CALIBRATE} labelled images, not "
+                f"{len(images)}. A hundred or more is better."
             )
         trained = set(self._extras["trained_on"])
         if seen := [

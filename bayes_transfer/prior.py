@@ -75,7 +75,7 @@ class _Scaled(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._entries)
 
-# %% ../nbs/01_prior.ipynb #39e362c6
+# %% ../nbs/01_prior.ipynb #a2e80474
 FLOOR = 1e-6
 HUB_FILE = "prior.safetensors"
 
@@ -246,7 +246,7 @@ class GaussianPrior:
         wrong = [
             f"{name!r} matches no parameter"
             if name not in weights
-            else f"{name!r} is {tuple(mean.shape)} in the prior and {tuple(weights[name].shape)} here"
+            else f"{name!r} is {tuple(mean.shape)} in it and {tuple(weights[name].shape)} here"
             for name, mean in self.mean.items()
             if name not in weights or weights[name].shape != mean.shape
         ]
@@ -287,7 +287,7 @@ class GaussianPrior:
         return root, log_det - 2 * float(torch.linalg.slogdet(root).logabsdet)
 
     def distances(self, weights: Mapping[str, Tensor], *, centered: bool = False) -> Tensor:
-        """Each tensor's share of rᵀΣ⁻¹r, where r is `weights` less the mean (unless `centered`)."""
+        """rᵀΣ⁻¹r by pairs of tensors, where r is `weights` less the mean (unless `centered`)."""
         self.match(weights)
         squares, projections = [], []
         for name, block in self.blocks.items():
@@ -300,7 +300,7 @@ class GaussianPrior:
             squares.append(torch.stack(square).sum().cpu())
             projections.append(torch.stack(projection).sum(0).cpu())
         u, root = torch.stack(projections), self._woodbury[0]
-        return torch.stack(squares) - u @ (root @ (root.T @ u.sum(0)))
+        return torch.stack(squares).diag() - (u @ root) @ (u @ root).T
 
     def log_prob(self, weights: Mapping[str, Tensor]) -> Tensor:
         """The log density, in float64 and differentiable. Uncovered weights are left out."""

@@ -1,4 +1,9 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torch import nn
@@ -57,3 +62,12 @@ def dense(prior):
 
 def parameters_at(weights):
     return {name: nn.Parameter(w.detach().clone()) for name, w in weights.items()}
+
+
+def peak_memory(code, *arguments):
+    """The most bytes that a fresh process holds while it runs `code`."""
+    if not Path("/proc/self/status").exists():
+        pytest.skip("measuring peak memory needs Linux")
+    code += "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    command = [sys.executable, "-c", code, *arguments]
+    return 1024 * int(subprocess.check_output(command, text=True).split()[-1])

@@ -27,12 +27,23 @@ def terms(noise, lookahead, sizes, device="cpu"):
     made = []
     for i, size in enumerate(sizes):
         w, g, m, mean = torch.randn(4, size, device=device)
-        variance, factor = 10 ** (-8 * torch.rand(size, device=device)), torch.randn(3, size, device=device)
+        variance, factor = (
+            10 ** (-8 * torch.rand(size, device=device)),
+            torch.randn(3, size, device=device),
+        )
         rates = step.Rates(2.0, 0.01, 1e-2, 0.2, 0.05, 0.01, 0.9, lookahead, noise)
         term = step.Term(w, g, m, mean, variance, factor, rates, i)
-        absent = [(), ("variance",), ("mean", "factor"), ("mean", "variance", "factor"), ("momentum",)]
+        absent = [
+            (),
+            ("variance",),
+            ("mean", "factor"),
+            ("mean", "variance", "factor"),
+            ("momentum",),
+        ]
         term = term._replace(**dict.fromkeys(absent[i % 5]))
-        made.append(term._replace(rates=rates._replace(keep=0.0, lookahead=0.0)) if i % 5 == 4 else term)
+        made.append(
+            term._replace(rates=rates._replace(keep=0.0, lookahead=0.0)) if i % 5 == 4 else term
+        )
     return made
 
 
@@ -41,7 +52,9 @@ def check_against_plain(backend, noise, lookahead, sizes, device="cpu"):
     plain = copy.deepcopy(ours)
     coupled = [t for t in ours if t.factor is not None]
     coupled[-1] = coupled[-1]._replace(grad=None)
-    torch.testing.assert_close(backend.project(coupled, 3), step.project(coupled, 3), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(
+        backend.project(coupled, 3), step.project(coupled, 3), rtol=1e-4, atol=1e-3
+    )
     a, b = torch.randn(2, 3, dtype=torch.float64, device=device)
     backend.update(ours, a, b, 2**40 + 7)
     for found, wanted in zip(ours, plain, strict=True):
@@ -65,7 +78,7 @@ def test_philox_gives_random123s_known_answers():
 def test_the_series_equal_box_muller():
     words = np.array([philox(*np.array([i, 0, 0, 0, 5, 0], np.uint32)) for i in range(BLOCK // 4)])
     u, angle = words.T.astype(np.uint32).reshape(2, -1)
-    radius, angle = np.sqrt(-2 * np.log(((u >> 1) + 0.5) / 2**31)), angle * 2 * np.pi / 2**32
+    radius, angle = np.sqrt(-2 * np.log(((u >> 1) + 0.5) / 2**31)), angle / 2**32 * 2 * np.pi
     wanted = np.concatenate([radius * np.cos(angle), radius * np.sin(angle)])
     np.testing.assert_allclose(normals(BLOCK, 5, 0), wanted, atol=1e-5)
 
@@ -75,7 +88,9 @@ def test_noise_is_gaussian_into_the_tails_and_independent():
     x = normals(size, 1, 0).astype(np.float64)
     assert stats.kstest(x[: 2**20], "norm").pvalue > 1e-3
     for edge in (2, 3, 4):
-        assert stats.binomtest(int((abs(x) > edge).sum()), size, 2 * stats.norm.sf(edge)).pvalue > 1e-3
+        assert (
+            stats.binomtest(int((abs(x) > edge).sum()), size, 2 * stats.norm.sf(edge)).pvalue > 1e-3
+        )
     others = [np.roll(x, lag) for lag in (1, BLOCK // 4, BLOCK // 2, BLOCK, fused_cpu.CHUNK)]
     for y in [*others, normals(size, 2, 0), normals(size, 1, 1), normals(size, 1 + 2**32, 0)]:
         assert abs(np.corrcoef(x, y)[0, 1]) < 4.5 / size**0.5
@@ -128,7 +143,9 @@ def check_triton(device):
 def test_the_cuda_kernels_equal_the_plain_step_in_tritons_interpreter():
     code = "import test_kernels; test_kernels.check_triton('cpu')"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent, check=True
+    )
 
 
 @needs_triton

@@ -120,7 +120,9 @@ def test_swag_matches_numpy_on_tiny_spreads_about_one(count, rank):
 
 def test_swag_memory_is_fixed_and_its_prior_outlives_further_collecting():
     swag = collect(np.random.default_rng(0).normal(size=(40, 100)).astype("f4"), rank=4)
-    held = [t for part in swag.state_dict().values() if isinstance(part, dict) for t in part.values()]
+    held = [
+        t for part in swag.state_dict().values() if isinstance(part, dict) for t in part.values()
+    ]
     assert sum(t.numel() for t in held) == (4 + 3) * 100
     prior = swag.prior()
     before = dense(prior)

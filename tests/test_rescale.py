@@ -40,7 +40,9 @@ class LinearGaussian:
 
     def __init__(self):
         self.prior = random_prior({"a.weight": (8,), "a.bias": (4,), "b.weight": (12,)}, 2)
-        self.x = torch.linalg.qr(torch.randn(40, 24, dtype=torch.float64)).Q * (1 + 5 * torch.rand(24))
+        self.x = torch.linalg.qr(torch.randn(40, 24, dtype=torch.float64)).Q * (
+            1 + 5 * torch.rand(24)
+        )
         self.y = self.x @ flat(self.prior.rescale(5.0).sample()) + torch.randn(40)
         self.curvature = self.by_name(self.x.square().sum(0))
 
@@ -63,7 +65,9 @@ def test_the_evidence_is_exact_for_a_linear_gaussian_model(scale):
     prior = model.prior.rescale(scale, layers={"b.weight": 3.0})
     weights = model.map(prior)
     fit = torch.distributions.Normal(model.x @ flat(weights), 1).log_prob(model.y).sum().item()
-    assert evidence.log_evidence(prior, weights, model.curvature, fit) == pytest.approx(model.exact(prior))
+    assert evidence.log_evidence(prior, weights, model.curvature, fit) == pytest.approx(
+        model.exact(prior)
+    )
 
 
 @pytest.mark.parametrize("per_layer", [False, True])
@@ -74,7 +78,9 @@ def test_the_updates_end_at_the_exact_evidences_maximum(per_layer):
         prior = evidence.evidence_step(prior, model.map(prior), model.curvature, per_layer)
     for names in (["a.weight", "a.bias"], ["b.weight"]) if per_layer else (list(prior.blocks),):
         for change in (0.98, 1.02):
-            assert model.exact(prior.rescale(layers=dict.fromkeys(names, change))) < model.exact(prior)
+            assert model.exact(prior.rescale(layers=dict.fromkeys(names, change))) < model.exact(
+                prior
+            )
 
 
 def test_the_elbo_scale_minimises_the_kl_divergence():
@@ -95,11 +101,14 @@ def test_the_floor_does_not_decide_a_learned_scale(monkeypatch):
         monkeypatch.setattr("bayes_transfer.prior.FLOOR", floor)
         full = random_prior({"w": (1000,)}, 2, decades=(-8, -4))
         alive = torch.arange(1000) >= 10
-        prior = bt.GaussianPrior(full.mean, {"w": full.variance["w"] * alive}, {"w": full.factor["w"] * alive})
+        prior = bt.GaussianPrior(
+            full.mean, {"w": full.variance["w"] * alive}, {"w": full.factor["w"] * alive}
+        )
         weights, curvature = prior.sample(), {"w": torch.full((1000,), 1e6)}
         stepped = evidence.evidence_step(prior, weights, curvature, per_layer=False)
         found.append([evidence.elbo_scale(prior, weights, 0.1), stepped.mean_variance])
-    assert found[0] == pytest.approx(found[1], rel=0.01) == pytest.approx(found[2], rel=0.01)
+    assert found[0] == pytest.approx(found[1], rel=0.01)
+    assert found[2] == pytest.approx(found[1], rel=0.01)
 
 
 def test_the_fisher_matches_laplace_torch():
@@ -107,7 +116,9 @@ def test_the_fisher_matches_laplace_torch():
     torch.manual_seed(0)
     net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Flatten(), nn.Linear(8, 3)).eval()
     x = 2 * torch.randn(16, 1, 4, 4)
-    theirs = laplace.Laplace(net, "classification", subset_of_weights="all", hessian_structure="diag")
+    theirs = laplace.Laplace(
+        net, "classification", subset_of_weights="all", hessian_structure="diag"
+    )
     theirs.fit(torch.utils.data.DataLoader(list(zip(x, torch.zeros(16).long(), strict=True)), 16))
     ours = diagonal_fisher((net(x) for _ in range(5000)), dict(net.named_parameters()))
     torch.testing.assert_close(16 * flat(ours), theirs.H.double(), rtol=0.08, atol=0)

@@ -19,7 +19,9 @@ class Conjugate:
     """A Gaussian likelihood with diagonal curvature, under a prior with stiff variances."""
 
     def __init__(self, size, rank, decades=(-10, 0)):
-        prior = random_prior({"a": (size // 2,), "b": (size // 2,)}, rank, 1, decades, torch.float32)
+        prior = random_prior(
+            {"a": (size // 2,), "b": (size // 2,)}, rank, 1, decades, torch.float32
+        )
         # Small means leave float32 room for a spread of 1e-5.
         mean = {name: 0.01 * m for name, m in prior.mean.items()}
         self.prior = bt.GaussianPrior(mean, prior.variance, prior.factor)
@@ -58,7 +60,9 @@ SAMPLERS = {
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_temperature_zero_finds_the_exact_map(sampler, fused):
     problem = Conjugate(40, 3)
-    optimizer = SAMPLERS[sampler](problem.weights.items(), problem.prior, temperature=0, fused=fused)
+    optimizer = SAMPLERS[sampler](
+        problem.weights.items(), problem.prior, temperature=0, fused=fused
+    )
     list(problem.steps(optimizer, Schedule("constant", 400)))
     assert problem.white([flat(problem.weights)], 1).abs().max() < 0.01
 
@@ -92,7 +96,10 @@ def test_mean_and_covariance_at_the_ends_of_cycles(sampler, temperature):
 
 def test_the_plain_step_with_groups_at_different_rates_keeps_the_target():
     problem = Conjugate(8, 2, decades=(-3, -1))
-    groups = [{"params": [item], "lr": lr} for item, lr in zip(problem.weights.items(), (0.02, 0.1), strict=True)]
+    groups = [
+        {"params": [item], "lr": lr}
+        for item, lr in zip(problem.weights.items(), (0.02, 0.1), strict=True)
+    ]
     optimizer = bt.SGHMC(groups, problem.prior, num_data=N, seed=0, fused=False)
     draws = [flat(problem.weights) for _ in problem.steps(optimizer, Schedule("constant", 10_000))]
     assert (problem.white(draws[300:], 1).T.cov() - torch.eye(8)).abs().max() < 0.2
@@ -132,10 +139,15 @@ def take_steps(net, x, optimizer, count, scheduler=None):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
-@pytest.mark.parametrize("extra", [{"momentum": 0.0}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}])
+@pytest.mark.parametrize(
+    "extra", [{"momentum": 0.0}, {"momentum": 0.9}, {"momentum": 0.9, "nesterov": True}]
+)
 def test_temperature_zero_without_a_prior_is_sgd(extra, scheduler, fused):
     ends = []
-    for kind, own in ((torch.optim.SGD, {}), (bt.SGHMC, {"num_data": 8, "temperature": 0, "fused": fused})):
+    for kind, own in (
+        (torch.optim.SGD, {}),
+        (bt.SGHMC, {"num_data": 8, "temperature": 0, "fused": fused}),
+    ):
         net, x = regression()
         optimizer = kind(net.named_parameters(), lr=0.05, weight_decay=0.01, **extra, **own)
         ends.append(take_steps(net, x, optimizer, 15, SCHEDULERS[scheduler](optimizer)))
@@ -215,7 +227,9 @@ def test_formats_dtypes_and_loss_scaling_give_the_same_steps(variant):
     wanted = take_steps(net, x, bt.SGHMC(net.named_parameters(), prior_for(net), **options), 5)
     net, x = regression()
     optimizer = bt.SGHMC(net.named_parameters(), prior_for(net), **options)
-    net.to(memory_format=torch.channels_last if variant == "channels_last" else torch.preserve_format)
+    net.to(
+        memory_format=torch.channels_last if variant == "channels_last" else torch.preserve_format
+    )
     net.to(torch.float64 if variant == "float64" else torch.float32)
     scaler = torch.amp.GradScaler("cpu", enabled=variant == "scaler")
     for _ in range(5):
@@ -231,7 +245,10 @@ def test_formats_dtypes_and_loss_scaling_give_the_same_steps(variant):
 
 def test_a_prior_that_does_not_match_is_named():
     net, _ = regression()
-    for mean, message in (({"missing": torch.ones(1)}, "'missing' matches no"), ({"0.bias": torch.ones(9)}, "'0.bias' is")):
+    for mean, message in (
+        ({"missing": torch.ones(1)}, "'missing' matches no"),
+        ({"0.bias": torch.ones(9)}, "'0.bias' is"),
+    ):
         with pytest.raises(ValueError, match=message):
             bt.SGLD(net.named_parameters(), bt.GaussianPrior(mean, 1.0), num_data=8)
     with pytest.raises(ValueError, match="named_parameters"):
@@ -243,9 +260,13 @@ def test_a_prior_that_does_not_match_is_named():
 @pytest.mark.parametrize(("noise", "finding"), [(1.0, None), (2.0, "too hot"), (0.5, "too cold")])
 def test_temperature_diagnostics_flag_a_sampler_with_the_wrong_noise(noise, finding):
     problem = Conjugate(200, 2, decades=(-6, 0))
-    optimizer = SAMPLERS["sghmc"](problem.weights.items(), problem.prior, temperature=0.5 * noise**2)
+    optimizer = SAMPLERS["sghmc"](
+        problem.weights.items(), problem.prior, temperature=0.5 * noise**2
+    )
     steps = problem.steps(optimizer, Schedule("constant", 1500))
-    readings = [diagnostics.temperatures(optimizer) for step in steps if step > 200 and step % 5 == 0]
+    readings = [
+        diagnostics.temperatures(optimizer) for step in steps if step > 200 and step % 5 == 0
+    ]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         findings = diagnostics.diagnose(readings=readings, temperature=0.5)
@@ -276,7 +297,9 @@ def test_effective_size_of_an_autoregression_and_a_rising_loss():
     draws = torch.randn(4, 2000, 30)
     for t in range(1, 2000):
         draws[:, t] += 0.8 * draws[:, t - 1]
-    assert diagnostics.effective_size(draws.numpy()).mean() == pytest.approx(8000 * 0.2 / 1.8, rel=0.1)
+    assert diagnostics.effective_size(draws.numpy()).mean() == pytest.approx(
+        8000 * 0.2 / 1.8, rel=0.1
+    )
     assert diagnostics.r_hat(draws.numpy()).max() < 1.03
     with pytest.warns(UserWarning, match="loss rose"):
         diagnostics.diagnose(losses=[1, 1, 3, 9])

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-# %% ../../nbs/basics/seeds.ipynb #e286c6fc
+# %% ../../nbs/basics/seeds.ipynb #b0fd9a32
 def derive(*key: object) -> int:
     """A 62-bit seed that is the same for the same key on every machine."""
     text = "/".join(map(str, key)).encode()
@@ -26,7 +26,7 @@ def generator(*key: object) -> np.random.Generator:
 
 @contextmanager
 def seeded(*key: object) -> Iterator[None]:
-    """Seed torch's global generators (initialisation, dropout), and give the caller's back after."""
+    """Seed torch's global generators (initialisation, dropout), and restore them after."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(derive(*key))

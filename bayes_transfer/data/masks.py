@@ -20,7 +20,7 @@ from PIL import Image, ImageOps
 from ..basics.checks import listing, one_of
 from .sets import ImageSet
 
-# %% ../../nbs/data/masks.ipynb #fb73e865
+# %% ../../nbs/data/masks.ipynb #9c759569
 IGNORED = 255
 COLOUR = 1 << 24  # set in the code of any colour but a grey
 VOID_NAMES = ("void", "unlabelled", "unlabeled")
@@ -76,12 +76,13 @@ class MaskFile:
         if (stray := codes[known[place] != codes]).size:
             values = listing(_spelled(code) for code in np.unique(stray))
             raise ValueError(
-                f"{self.path} has values outside the classes: {values}. Add them to classes.txt or to ignore=."
+                f"{self.path} has values outside the classes: {values}. Add them to classes.txt or "
+                "to ignore=."
             )
         mask: NDArray[np.uint8] = classes.astype(np.uint8)[place]
         return mask
 
-# %% ../../nbs/data/masks.ipynb #663784b6
+# %% ../../nbs/data/masks.ipynb #b15c5982
 def read_class_list(path: Path) -> dict[int, str]:
     """Names by code."""
     data = path.read_bytes()
@@ -144,7 +145,8 @@ def make_reading(
     )
     if not 2 <= len(classes) <= IGNORED:
         raise ValueError(
-            f"The masks have {len(classes)} classes ({listing(classes)}); from 2 to {IGNORED} can be "
+            f"The masks have {len(classes)} classes ({listing(classes)}); from 2 to {IGNORED} can "
+            "be "
             "learned. Check ignore=, and that the masks were not smoothed or saved as JPEG."
         )
     table = {code: classes.index(name) for code, name in names.items() if code not in ignored}
@@ -157,7 +159,8 @@ def infer_reading(paths: Sequence[Path], class_list: Path | None, ignore: Any) -
     found = {code for path in paths for code in np.unique(read_codes(path, by_colour)).tolist()}
     if names and max(names) < COLOUR <= max(found):
         raise ValueError(
-            f"The masks are in colour. Give each class its colour in {class_list}, as in 'road 128 64 128'."
+            f"The masks are in colour. Give each class its colour in {class_list}, as in 'road 128 "
+            "64 128'."
         )
     binary = found == {0, 255} and len(names) in (0, 2)
     if binary and set(names) == {0, 1}:
@@ -167,7 +170,7 @@ def infer_reading(paths: Sequence[Path], class_list: Path | None, ignore: Any) -
         names or {code: _spelled(code) for code in found}, ignore, by_colour, border
     )
 
-# %% ../../nbs/data/masks.ipynb #422cd859
+# %% ../../nbs/data/masks.ipynb #bbd5eb53
 def check_masks(images: ImageSet) -> None:
     """List every unreadable file, mask of the wrong size and unknown value, before any training."""
     problems = []
@@ -176,7 +179,8 @@ def check_masks(images: ImageSet) -> None:
             (width, height), shape = picture.open().size, mask.open().shape
             if shape != (height, width):
                 problems.append(
-                    f"{mask.path} is {shape[1]}×{shape[0]}, but {picture.name} is {width}×{height}. Make them one size."
+                    f"{mask.path} is {shape[1]}×{shape[0]}, but {picture.name} is "
+                    f"{width}×{height}. Make them one size."
                 )
         except ValueError as error:
             problems.append(str(error))

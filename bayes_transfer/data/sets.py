@@ -236,7 +236,7 @@ def from_dataset(dataset: Any) -> ImageSet:
     labels = (np.asarray(dataset[i][1]) for i in range(len(dataset)))
     return labelled(name, pictures, labels, getattr(owner, "classes", None))
 
-# %% ../../nbs/data/sets.ipynb #ef7170e9
+# %% ../../nbs/data/sets.ipynb #630c6e39
 def _is_one_image(data: Any) -> bool:
     if isinstance(data, np.ndarray | torch.Tensor):
         return data.ndim == 2 or (data.ndim == 3 and 3 in (data.shape[0], data.shape[2]))
@@ -255,5 +255,6 @@ def from_memory(data: Any) -> ImageSet:
     if isinstance(data, torch.utils.data.Dataset) or hasattr(data, "__getitem__"):
         return from_dataset(data)
     raise TypeError(
-        f"Cannot read images from a {type(data).__name__}. Give a path, an array, a list or a Dataset."
+        f"Cannot read images from a {type(data).__name__}. Give a path, an array, a list or a "
+        "Dataset."
     )

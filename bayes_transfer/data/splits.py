@@ -30,7 +30,7 @@ def subset(labels: Indices, n: int, seed: int) -> Indices:
         turn[members] = np.arange(len(members))
     return np.sort(shuffled[np.argsort(turn, kind="stable")[:n]])
 
-# %% ../../nbs/data/splits.ipynb #8ffac765
+# %% ../../nbs/data/splits.ipynb #6267f799
 def hold_out(
     labels: Indices, groups: Indices | None, fraction: float, seed: int
 ) -> tuple[Indices, Indices]:
@@ -67,6 +67,7 @@ def group_numbers(groups: Any, images: ImageSet) -> Indices:
         values = np.asarray(groups).reshape(-1).tolist()
     if len(values) != len(images):
         raise ValueError(
-            f"groups has {len(values)} entries for {len(images)} images. Give one each, in sorted path order."
+            f"groups has {len(values)} entries for {len(images)} images. Give one each, in sorted "
+            "path order."
         )
     return np.unique([str(value) for value in values], return_inverse=True)[1]

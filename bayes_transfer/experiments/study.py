@@ -72,7 +72,7 @@ def _open(task: str, dataset: str) -> tuple[ImageSet, ImageSet | None, ImageSet]
     assert pool.masks is not None
     return pool, val, named_masks.open_masks(dataset, "test", reading=pool.masks[0].reading)
 
-# %% ../../nbs/experiments/study.ipynb #511f715b
+# %% ../../nbs/experiments/study.ipynb #aa7620a5
 class Study:
     """Checks the parameters and opens the data. `None` takes the preset's value."""
 
@@ -125,7 +125,8 @@ class Study:
         self._priors: dict[str, GaussianPrior] = {}
         self._fitter: tuple[Any, api.Fitter] | None = None
         log.info(
-            f"{self.name}: {len(self.pool):,} images to train from and {len(self.test):,} to test on; {self.backbone.spec.name}; {self.hardware.describe()}"
+            f"{self.name}: {len(self.pool):,} images to train from and {len(self.test):,} to test "
+            f"on; {self.backbone.spec.name}; {self.hardware.describe()}"
         )
 
     def _sizes(self, n: Any) -> list[int | None]:
@@ -187,7 +188,8 @@ class Study:
             path = files.writable_folder(files.cache_root() / "priors") / f"{key}.safetensors"
             if self.source is None:
                 log.info(
-                    "No source images were found, so the prior comes from the task's own training images."
+                    "No source images were found, so the prior comes from the task's own training "
+                    "images."
                 )
             if path.exists():
                 log.info(f"From the cache: {load_prior(path)!r}")
@@ -222,7 +224,7 @@ class Study:
         scale: Scale | None = None,
         alone: bool = False,
     ) -> Run:
-        """Fit and test one model, unless that has been done. `alone` shares no search, for timing."""
+        """Fit and test one model, unless that is done. `alone` shares no search, for timing."""
         train, val = self.training(n, seed)
         row, size = METHODS[method], len(train) + len(val or ())
         prior = prior or self.prior(row.prior, train)

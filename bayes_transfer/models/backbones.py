@@ -53,6 +53,8 @@ class Network(nn.Module):
         self.register_buffer("std", 255 * torch.tensor(spec.std).view(3, 1, 1), persistent=False)
 
     def features(self, pixels: Tensor) -> Any:
+        if not pixels.is_mps:
+            pixels = pixels.contiguous(memory_format=torch.channels_last)
         features = self.backbone((pixels - self.mean) / self.std)
         return (
             features.mean((2, 3))
@@ -66,7 +68,7 @@ class Network(nn.Module):
             logits: Tensor = self.head(features)
         return logits
 
-# %% ../../nbs/models/backbones.ipynb #7b0e4acd
+# %% ../../nbs/models/backbones.ipynb #c8b16e38
 @dataclass(frozen=True, eq=False)
 class Backbone:
     spec: Spec
@@ -92,7 +94,8 @@ class Backbone:
                 _, width = net(torch.zeros(2, 3, image_size, image_size)).shape
         except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
             raise ValueError(
-                f"{self.spec.name} gives no feature vector for {image_size} px RGB images ({error}). "
+                f"{self.spec.name} gives no feature vector for {image_size} px RGB images "
+                f"({error}). "
                 "Set image_size to a size that it takes; a module must return one tensor."
             ) from error
         return int(width)
@@ -112,7 +115,7 @@ class Backbone:
         module.load_state_dict(state, strict=False)
         return replace(self, module=module)
 
-# %% ../../nbs/models/backbones.ipynb #1482aebb
+# %% ../../nbs/models/backbones.ipynb #10e5e017
 def create(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
     """A timm model. Where it can, a transformer takes any image size with the same weights."""
     if ":" not in name and not timm.is_model(name):
@@ -120,7 +123,8 @@ def create(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
             DEFAULT
         ]
         raise ValueError(
-            f"Unknown backbone {name!r}. Give a checkpoint's path or a timm name, such as {near[0]!r}."
+            f"Unknown backbone {name!r}. Give a checkpoint's path or a timm name, such as "
+            f"{near[0]!r}."
         )
     net: nn.Module
     try:
@@ -187,20 +191,22 @@ def _from_name(name: str, pretrained: bool) -> Backbone:
     classifier = _behead(net)
     return Backbone(_spec(name, net, net.pretrained_cfg["architecture"]), net, classifier)
 
-# %% ../../nbs/models/backbones.ipynb #849db288
+# %% ../../nbs/models/backbones.ipynb #23420638
 def _from_checkpoint(path: Path, like: str | nn.Module | None) -> Backbone:
     saved = checkpoints.read_checkpoint(path)
     like = checkpoints.recognise(saved) if like is None else like
     if like is None:
         raise ValueError(
-            f"{path} holds no ResNet that is known here. Name its architecture: backbone='<timm name>', checkpoint=path."
+            f"{path} holds no ResNet that is known here. Name its architecture: backbone='<timm "
+            "name>', checkpoint=path."
         )
     empty = _from_name(like, pretrained=False) if isinstance(like, str) else _from_module(like)
     wanted = checkpoints.shapes(empty.module.state_dict())
     state = checkpoints.find(saved, list(wanted))
     if wrong := [k for k, shape in wanted.items() if k not in state or state[k].shape != shape]:
         raise ValueError(
-            f"{path} does not fit {empty.spec.name}: {listing(wrong)} are missing or of another shape. Name the right backbone."
+            f"{path} does not fit {empty.spec.name}: {listing(wrong)} are missing or of another "
+            "shape. Name the right backbone."
         )
     empty.module.load_state_dict({k: state[k] for k in wanted}, strict=False)
     width = getattr(empty.module, "num_features", 0)
@@ -219,7 +225,8 @@ def rebuild(stored: Mapping[str, Any], module: nn.Module | None = None) -> Backb
         return replace(_from_module(module), spec=spec)
     if spec.architecture is None:
         raise ValueError(
-            f"This was made with a module of your own ({spec.name}), and no code is stored. Pass one as backbone=."
+            f"This was made with a module of your own ({spec.name}), and no code is stored. Pass "
+            "one as backbone=."
         )
     if (
         not timm.is_model(spec.architecture) or ":" in spec.architecture

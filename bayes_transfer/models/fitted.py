@@ -27,7 +27,7 @@ from bayes_transfer.storage.files import (
 )
 from ..training.recipe import Recipe
 
-# %% ../../nbs/models/fitted.ipynb #50bcd47b
+# %% ../../nbs/models/fitted.ipynb #5bde5f12
 INDEX = "model.json"
 _SAMPLE = re.compile(r"sample-[0-9a-f]{16}\.safetensors")
 
@@ -80,7 +80,8 @@ class Fitted:
                 old.unlink()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._backbone.spec.name}, {len(self.classes)} classes, {len(self._samples)} samples)"
+        counts = f"{len(self.classes)} classes, {len(self._samples)} samples"
+        return f"{type(self).__name__}({self._backbone.spec.name}, {counts})"
 
 
 def read_index(folder: Path) -> dict[str, Any]:

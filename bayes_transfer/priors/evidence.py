@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['occam', 'log_evidence', 'layer_of', 'evidence_step', 'elbo_scale']
 
-# %% ../../nbs/priors/evidence.ipynb #319c7750
+# %% ../../nbs/priors/evidence.ipynb #8f39e2fd
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..prior import GaussianPrior
 from .blocks import capacitance_root
 
-# %% ../../nbs/priors/evidence.ipynb #7364cfb4
+# %% ../../nbs/priors/evidence.ipynb #7dbdf773
 def occam(prior: GaussianPrior, curvature: Mapping[str, Tensor]) -> tuple[float, Tensor]:
     """log|I + ΣH|, and each tensor's share of γ."""
     count, rank = len(prior.blocks), prior.rank
@@ -47,20 +49,29 @@ def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+def _multipliers(a: NDArray[np.float64], gamma: NDArray[np.float64]) -> NDArray[np.float64]:
+    """By coordinate descent, and at most tenfold: the weights have yet to follow the new scale."""
+    x = np.ones(len(gamma))
+    for _ in range(100):
+        for i in np.flatnonzero((a.diagonal() > 0) & (gamma > 0)):
+            b = a[i] @ x - a[i, i] * x[i]
+            best = (np.sqrt(b * b + 4 * a[i, i] * gamma[i]) - b) / (2 * a[i, i])
+            x[i] = min(max(best, 0.1**0.5), 10**0.5)
+    return x**-2
+
+
 def evidence_step(
     prior: GaussianPrior,
     weights: Mapping[str, Tensor],
     curvature: Mapping[str, Tensor],
     per_layer: bool,
 ) -> GaussianPrior:
-    """MacKay's update, by at most tenfold: the weights have yet to follow the new scale."""
-    shares = torch.stack([prior.distances(weights), occam(prior, curvature)[1]], 1)
-    owners = {name: layer_of(name) if per_layer else "" for name in prior.blocks}
-    totals: dict[str, Tensor] = {}
-    for owner, share in zip(owners.values(), shares, strict=True):
-        totals[owner] = totals.get(owner, 0) + share
-    ratios = {k: float((t[0] / t[1]).nan_to_num(1.0).clamp(0.1, 10)) for k, t in totals.items()}
-    return prior.rescale(layers={name: ratios[owner] for name, owner in owners.items()})
+    """One update of the scale, or of each layer's."""
+    owners = np.array([layer_of(name) if per_layer else "" for name in prior.blocks])
+    members = (np.unique(owners)[:, None] == owners).astype(np.float64)
+    a = members @ prior.distances(weights).detach().numpy() @ members.T
+    ratios = _multipliers(a, members @ occam(prior, curvature)[1].numpy()) @ members
+    return prior.rescale(layers=dict(zip(prior.blocks, ratios.tolist(), strict=True)))
 
 # %% ../../nbs/priors/evidence.ipynb #4b9579d3
 def elbo_scale(prior: GaussianPrior, weights: Mapping[str, Tensor], tau: float) -> float:

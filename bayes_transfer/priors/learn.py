@@ -30,7 +30,7 @@ from ..swag import SWAG
 from ..training.loop import train
 from ..training.recipe import Recipe
 
-# %% ../../nbs/priors/learn.ipynb #5596317c
+# %% ../../nbs/priors/learn.ipynb #d217a4e9
 @dataclass(frozen=True)
 class SourceRecipe:
     image_size: int = 128
@@ -39,7 +39,7 @@ class SourceRecipe:
     burn_in: int = 10
     cycles: int = 10
     cycle_steps: int = 20
-    lr: float = 0.005
+    lr: float = 0.001
     weight_decay: float = 1e-4
     center: str = "pretrained"  # or "swag": the snapshots' average, which a small source can damage
     batchnorm: str = "frozen"  # or "refresh": train the statistics, and estimate them at the centre
@@ -75,12 +75,13 @@ class SourceRecipe:
             mixed_precision=self.mixed_precision,
         )
 
-# %% ../../nbs/priors/learn.ipynb #1b537f07
+# %% ../../nbs/priors/learn.ipynb #76765055
 def _check_memory(weights: dict[str, Tensor], rank: int) -> None:
     needed = (rank + 6 + 3) * sum(w.nbytes for w in weights.values())  # 3 for training itself
     if needed > (free := hardware.free_memory()):
         raise MemoryError(
-            f"A prior of rank {rank} needs about {needed / 2**30:.1f} GB, and {free / 2**30:.1f} GB "
+            f"A prior of rank {rank} needs about {needed / 2**30:.1f} GB, and {free / 2**30:.1f} "
+            "GB "
             "are free. Lower rank, cover fewer layers with layers=, or use a smaller backbone."
         )
 
@@ -109,7 +110,7 @@ def _move_to(prior: GaussianPrior, source: Source, recipe: SourceRecipe) -> floa
         prior.buffers = {name: state[name].to("cpu", copy=True) for name in prior.buffers}
     return source.held_out_loss()
 
-# %% ../../nbs/priors/learn.ipynb #ab71551c
+# %% ../../nbs/priors/learn.ipynb #b0506af5
 def _run_swag(source: Source, names: list[str], recipe: SourceRecipe) -> SWAG:
     net = source.net
     swag = SWAG(net.backbone, min(recipe.rank, recipe.cycles), names=names)
@@ -159,7 +160,8 @@ def _swag(source: Source, names: list[str], recipe: SourceRecipe) -> GaussianPri
     elif after > 1.05 * before:
         warnings.warn(
             f"The SWAG mean is worse on held-out source images than the pretrained weights "
-            f"({after:.3f} against {before:.3f}). Use center='pretrained', a lower lr or more images.",
+            f"({after:.3f} against {before:.3f}). Use center='pretrained', a lower lr or more "
+            "images.",
             stacklevel=3,
         )
     prior.info["held_out_loss"] = {"pretrained weights": before, "SWAG mean": after}
@@ -182,7 +184,7 @@ def _laplace(source: Source, names: list[str], recipe: SourceRecipe) -> Gaussian
     prior.info["held_out_loss"] = {"pretrained weights": _move_to(prior, source, recipe)}
     return prior
 
-# %% ../../nbs/priors/learn.ipynb #9810ee83
+# %% ../../nbs/priors/learn.ipynb #a4955efb
 def learn_prior(
     backbone: Any,
     source: Any,
@@ -212,7 +214,8 @@ def learn_prior(
     images = open_images(source, "train")
     if len(images) < 4:
         raise ValueError(
-            f"{images.name} has {len(images)} images. A prior needs at least 4, and does best on thousands."
+            f"{images.name} has {len(images)} images. A prior needs at least 4, and does best on "
+            "thousands."
         )
     start = open_backbone(backbone, checkpoint)
     start.width(recipe.image_size)

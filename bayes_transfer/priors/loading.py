@@ -24,7 +24,7 @@ from .blocks import Block
 from ..storage.files import PathLike, atomic, read_torch
 from ..storage.prior_file import plain_checkpoint, read_prior
 
-# %% ../../nbs/priors/loading.ipynb #cd39fcd8
+# %% ../../nbs/priors/loading.ipynb #e88f4b5c
 PARTS = ("model", "mean", "variance", "covmat")
 # From (s, 1/(2(k-1))) to the multipliers of diag(v), of I and of QᵀQ.
 CONVENTIONS: dict[str, Callable[[float, float], tuple[float, float, float]]] = {
@@ -45,7 +45,8 @@ def _layout(state: dict[str, Tensor], what: object) -> tuple[dict[str, Any], dic
 
     if (name := checkpoints.recognise(state)) is None:
         raise ValueError(
-            f"{what} is not a whole torchvision-style ResNet, which is all that the four-file format holds."
+            f"{what} is not a whole torchvision-style ResNet, which is all that the four-file "
+            "format holds."
         )
     with torch.device("meta"):
         shapes = {k: w.shape for k, w in backbones.create(name, num_classes=0).named_parameters()}
@@ -69,7 +70,8 @@ def _read_four(
     for file, flat, ndim in zip(files[1:], flats, (1, 1, 2), strict=True):
         if not isinstance(flat, Tensor) or flat.ndim != ndim or flat.shape[-1] != sum(sizes):
             raise ValueError(
-                f"{file} does not fit {spec['name']}, which has {sum(sizes):,} weights. Use four files of one prior."
+                f"{file} does not fit {spec['name']}, which has {sum(sizes):,} weights. Use four "
+                "files of one prior."
             )
     if rank is not None and rank > len(rows):
         raise ValueError(f"This prior has rank {len(rows)}. Ask for at most that, not {rank}.")
@@ -106,7 +108,7 @@ def _read_four(
         blocks, buffers, {"method": "swag", "backbone": spec, "convention": convention}
     )
 
-# %% ../../nbs/priors/loading.ipynb #1be5c5a1
+# %% ../../nbs/priors/loading.ipynb #def5fbd1
 def _from_hub(repository: str) -> Path:
     try:
         return Path(hf_hub_download(repository, HUB_FILE))
@@ -129,7 +131,8 @@ def _locate(name: PathLike) -> Path:
     if is_id and not path.exists() and path.suffix not in (".safetensors", ".pt"):
         return _from_hub(str(name))
     raise FileNotFoundError(
-        f"There is no prior at {name}. Give a file, a folder with {HUB_FILE}, a Hub id, or the prefix of four .pt files."
+        f"There is no prior at {name}. Give a file, a folder with {HUB_FILE}, a Hub id, or the "
+        "prefix of four .pt files."
     )
 
 
@@ -152,7 +155,8 @@ def load_prior(
         return _read_four(prefix, convention, scale, rank)
     if convention is not None:
         raise ValueError(
-            f"{name} is not the prefix of a four-file prior. Leave convention= out, or check the path."
+            f"{name} is not the prefix of a four-file prior. Leave convention= out, or check the "
+            "path."
         )
     prior = GaussianPrior._of(*read_prior(_locate(name))).rescale(scale)
     return prior if rank is None else prior.truncate(rank)

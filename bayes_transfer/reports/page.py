@@ -74,7 +74,7 @@ def verdict(confidence: Array, correct: Array) -> str:
     )
     return f"It is {word}: {confidence.mean():.1%} sure on average, and {correct.mean():.1%} right."
 
-# %% ../../nbs/reports/page.ipynb #e2b8e873
+# %% ../../nbs/reports/page.ipynb #35e779de
 def _score_rows(found: Predictions, labels: Array, others: Predictions | None) -> Rows:
     scores, frame = uncertainty.scores(found.probs, labels), found.to_frame()
     rows = [
@@ -94,7 +94,7 @@ def _score_rows(found: Predictions, labels: Array, others: Predictions | None) -
 
 
 def _set_rows(found: Predictions, labels: Array) -> Rows:
-    rows = []
+    rows: Rows = []
     for coverage in (0.8, 0.9, 0.95):
         try:
             sets = found.sets(coverage)

@@ -86,7 +86,7 @@ def effective_size(draws: Array) -> Array:
     result: Array = chains * n / np.maximum(time, 1)
     return result
 
-# %% ../../nbs/sampling/diagnostics.ipynb #99e921a6
+# %% ../../nbs/sampling/diagnostics.ipynb #c44e2114
 def _loss_findings(losses: Array) -> list[str]:
     early, late = losses[: len(losses) // 4 + 1].mean(), losses[-len(losses) // 4 :].mean()
     if np.isfinite(losses).all() and late <= early + max(abs(early), 0.5):
@@ -115,8 +115,10 @@ def _mixing_findings(predictions: Array) -> list[str]:
     findings = []
     if (spread := float(np.quantile(r_hat(predictions), 0.9))) > 1.1:
         findings.append(
-            f"R-hat is {spread:.2f} or more for a tenth of the predictions: the chains disagree. Their "
-            "average still works as an ensemble, but it is not the posterior's. Run them for longer."
+            f"R-hat is {spread:.2f} or more for a tenth of the predictions: the chains disagree. "
+            "Their "
+            "average still works as an ensemble, but it is not the posterior's. Run them for "
+            "longer."
         )
     if (size := float(np.median(effective_size(predictions)))) < 10 * len(predictions):
         findings.append(

@@ -22,7 +22,7 @@ from . import tables
 from .noise import BLOCK, Floats, compiled, fill_block
 from .step import Term
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #22006aeb
+# %% ../../nbs/sampling/fused_cpu.ipynb #56f06a65
 CHUNK = 64 * BLOCK
 Integers = NDArray[np.int64]
 
@@ -38,7 +38,7 @@ _pointer = intrinsic(_to_pointer)
 
 
 @compiled
-def _at(address: int, start: int, absent: int) -> Any:
+def _at(address: int, start: int, absent: Any) -> Any:
     """A pointer to element `start` of a tensor, or to the stand-in for an absent one."""
     return _pointer(address + 4 * start if address else absent)
 

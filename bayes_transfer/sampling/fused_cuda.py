@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['BLOCK', 'kernels', 'project', 'update', 'works_on']
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #ff62efc8
+# %% ../../nbs/sampling/fused_cuda.ipynb #37638289
 import warnings
 from collections.abc import Sequence
 from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,14 +23,19 @@ try:
     import triton
     import triton.language as tl
 except ImportError:  # torch brings Triton only in its CUDA builds for Linux
-    triton = tl = None
+    triton, tl = None, SimpleNamespace(tensor=Any, constexpr=Any)
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #1cfee032
+# %% ../../nbs/sampling/fused_cuda.ipynb #f6ff2817
 BLOCK = 2048
 
 
 def _project(
-    chunks: Any, addresses: Any, rates: Any, out: Any, rank: "tl.constexpr", block: "tl.constexpr"
+    chunks: tl.tensor,
+    addresses: tl.tensor,
+    rates: tl.tensor,
+    out: tl.tensor,
+    rank: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(0)
     row = tl.load(chunks + 2 * chunk)
@@ -49,15 +55,15 @@ def _project(
         total = tl.sum(tl.load(factor + k * size + i, inside, 0.0) * x)
         tl.store(out + chunk * rank + k, total.to(tl.float64) * tl.load(rate + 1))
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #ab0da7ed
+# %% ../../nbs/sampling/fused_cuda.ipynb #25a8d7a3
 def _update(
-    chunks: Any,
-    addresses: Any,
-    rates: Any,
-    shared: Any,
-    key: Any,
-    rank: "tl.constexpr",
-    block: "tl.constexpr",
+    chunks: tl.tensor,
+    addresses: tl.tensor,
+    rates: tl.tensor,
+    shared: tl.tensor,
+    key: tl.tensor,
+    rank: tl.constexpr,
+    block: tl.constexpr,
 ) -> None:
     chunk = tl.program_id(0)
     row = tl.load(chunks + 2 * chunk)

@@ -28,7 +28,7 @@ from .recipe import Recipe
 from .task import Task
 from ..uncertainty import BINS, TINY, bin_sums, ece
 
-# %% ../../nbs/training/masks.ipynb #b759c7f9
+# %% ../../nbs/training/masks.ipynb #21b0f735
 SEGMENTATION = Recipe(
     image_size=128,
     steps=200,
@@ -60,8 +60,10 @@ def random_crop(
         np.full((size, size, 3), 116, np.uint8),
         np.full((size, size), IGNORED, np.uint8),
     )
-    pixels[:height, :width] = image.resize((width, height), Image.Resampling.BILINEAR, box)
-    classes[:height, :width] = mask.resize((width, height), Image.Resampling.NEAREST, box)
+    pixels[:height, :width] = np.array(
+        image.resize((width, height), Image.Resampling.BILINEAR, box)
+    )
+    classes[:height, :width] = np.array(mask.resize((width, height), Image.Resampling.NEAREST, box))
     return (
         (pixels[:, ::-1], classes[:, ::-1])
         if recipe.flip and rng.random() < 0.5

@@ -28,7 +28,7 @@ from .online import TUNERS
 from .recipe import Method, Scale
 from .task import Task
 
-# %% ../../nbs/training/transfer.ipynb #566a9ab8
+# %% ../../nbs/training/transfer.ipynb #5aef0900
 LOW_RANK_RATIOS = (0.01, 0.1, 1.0, 10.0, 100.0)
 FIRST_VARIANCE = 1e-3  # where the marginal likelihood starts
 
@@ -43,7 +43,7 @@ class Choice:
 
 
 class Transfer:
-    """Fits methods to a task. The last `given_val` rows of its data are the user's validation set."""
+    """Fits methods to a task. The last `given_val` rows are the user's validation set."""
 
     def __init__(self, task: Task, given_val: int = 0, groups: Indices | None = None) -> None:
         self.task, self.recipe, self.notes = task, task.recipe, list[str]()

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+# The versions that the checks and the documented figures use. The package itself allows others.
+TORCH ?= torch==2.14.1 torchvision==0.29.1
+
+.PHONY: install demo test lint export check-export notebooks bench
+
+install: .venv/notebooks.stamp
+
+# One stamp for each extra in settings.ini.
+.venv/%.stamp: settings.ini pyproject.toml setup.py
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[notebooks,$*]'
+	touch $@
+
+demo: install
+	mkdir -p outputs/digits
+	$(BIN)/papermill nbs/04_classification.ipynb outputs/digits/04_classification.ipynb --log-output -p dataset digits
+
+test: lint check-export notebooks
+	$(BIN)/pytest
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+export: .venv/dev.stamp
+	$(BIN)/ruff format .
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+# Exports into an empty copy, so that a stale module shows as well as a changed one.
+check-export: .venv/dev.stamp
+	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
+	&& (cd "$$copy" && $(BIN)/nbdev-export) \
+	&& diff -r -x __pycache__ -x py.typed bayes_transfer "$$copy/bayes_transfer" \
+	|| { echo "bayes_transfer/ is not the export of nbs/. Run: make export"; exit 1; }
+
+notebooks: .venv/dev.stamp
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+bench: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.speed $(ONLY)

@@ -1,0 +1,149 @@
+"""The experiments, and papermill as a user types it."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from bayes_transfer import papermill_engine
+from bayes_transfer.classification import Classifier
+from bayes_transfer.data.pictures import Picture
+from bayes_transfer.experiments import trust
+from bayes_transfer.experiments.presets import get_preset
+from bayes_transfer.experiments.study import Study, table
+from bayes_transfer.training.transfer import Transfer
+
+NOTEBOOK = Path(__file__).resolve().parents[1] / "nbs" / "04_classification.ipynb"
+SETTINGS = "image_size=32 steps=4 batch_size=4 lr=0.001 weight_decay=0.001 variances=1e-4,1e-3"
+SOURCE = "image_size=32 batch_size=4 burn_in=0 cycles=3 cycle_steps=2 fisher_batches=2"
+
+
+def study(photos, backbone, out, **changes):
+    options = {
+        "n": 12,
+        "backbone": backbone,
+        "settings": SETTINGS,
+        "source_settings": SOURCE,
+        "out": out,
+    }
+    return Study("classification", photos, **options | changes)
+
+
+def test_no_test_image_reaches_training_tuning_or_the_prior(
+    photos, small_timm, tmp_path, monkeypatch
+):
+    experiment = study(
+        photos, small_timm, tmp_path, methods="probe,sgd_init,bnn_learned,bnn_laplace"
+    )
+    opened, real = [], Picture.open
+    monkeypatch.setattr(Picture, "open", lambda self: opened.append(self.name) or real(self))
+    monkeypatch.setattr(Classifier, "evaluate", lambda *_: {})
+    runs = experiment.compare()
+    assert set(opened) == set(experiment.training(12, 0)[0].names)
+    assert not set(opened) & set(experiment.test.names)
+    assert runs[2].record["prior"]["source"]["labels"] == "labelled by the pretrained network"
+    with pytest.raises(ValueError, match="holds test images"):
+        study(photos, small_timm, tmp_path, source=photos / "test")
+
+
+def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, monkeypatch):
+    first = study(photos, small_timm, tmp_path, methods="l2sp").compare()
+    monkeypatch.setattr(Transfer, "fit", lambda *_: 1 / 0)
+    again = study(photos, small_timm, tmp_path / "elsewhere", methods="l2sp")
+    assert table(again.compare()).equals(table(first))
+    for change in (
+        {"n": 13},
+        {"seeds": 1},
+        {"settings": SETTINGS + " momentum=0.5"},
+        {"scale": "elbo"},
+    ):
+        with pytest.raises(ZeroDivisionError):
+            study(photos, small_timm, tmp_path, methods="l2sp", **change).compare()
+    sets = {"test": again.test, "blur": trust.shifted_set(again.test, "blur")}
+    held = trust.shifted_set(again.test, str(photos / "held"))
+    rows = pd.DataFrame(trust.assess(first[0], held, sets, "auto").rows())
+    assert rows.nll[0] == pytest.approx(first[0].record["test"]["nll"]) and rows.nll.nunique() == 4
+
+
+def test_the_paper_preset_has_the_segmentation_appendixs_values():
+    for dataset, size, lr in (("voc", 513, 0.01), ("cityscapes", 768, 0.1)):
+        preset = get_preset("paper", "segmentation", dataset)
+        r = preset.recipe
+        assert (r.image_size, r.lr, r.batch_size, r.steps) == (size, (lr,), 16, 30_000)
+        assert (r.schedule, r.nesterov, r.momentum, preset.sampler) == (
+            "polynomial",
+            True,
+            0.9,
+            "sgld",
+        )
+        assert (r.weight_decay, r.temperature, r.head_lr_factor) == ((1e-4,), (2e-8,), 1)
+
+
+def on_a_terminal(folder, *arguments):
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+    command = [Path(sys.executable).with_name("papermill"), NOTEBOOK, *arguments]
+    process = subprocess.Popen(command, cwd=folder, stdin=theirs, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):  # Linux's way of saying that the terminal has closed
+        while piece := os.read(ours, 65536):
+            shown += piece
+    os.close(ours)
+    return process.wait(), shown.decode(errors="replace")
+
+
+def test_papermill_on_a_terminal_with_no_output_path(small_timm, tmp_path):
+    options = {
+        "dataset": "digits",
+        "n": "30",
+        "backbone": small_timm,
+        "settings": SETTINGS,
+        "source_settings": SOURCE,
+    }
+    code, shown = on_a_terminal(
+        tmp_path, *(part for item in options.items() for part in ("-p", *item))
+    )
+    assert code == 0, shown
+    assert "validation NLL" in shown and "mean_class_error" in shown
+    results = pd.read_csv(tmp_path / "outputs" / "digits" / "results.csv")
+    assert list(results.columns[:5]) == ["dataset", "method", "n", "seed", "error"]
+    assert list(results.method) == ["probe", "sgd_init", "sgd_learned", "bnn_learned"]
+    assert len(list(tmp_path.glob("outputs/04_classification-*.ipynb"))) == 1
+    assert {path.suffix for path in tmp_path.glob("outputs/digits/methods.*")} == {".png", ".pdf"}
+
+
+def test_a_mistyped_parameter_stops_the_notebook(tmp_path):
+    code, shown = on_a_terminal(tmp_path, "-p", "datset", "pets")
+    assert code != 0 and "Did you mean 'dataset'?" in shown
+
+
+def test_the_engine_leaves_other_calls_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    foreign, ours = str(shutil.copy(NOTEBOOK, tmp_path)), str(NOTEBOOK)
+    for command in (
+        ["papermill", foreign],
+        ["papermill", ours, "o.ipynb"],
+        ["papermill", ours, "-"],
+        ["pytest", ours],
+    ):
+        assert papermill_engine.additions(command) == []
+    assert (
+        len(papermill_engine.additions(["papermill", "-p", "n", "5", "-k", "python3", ours])) == 2
+    )
+    subprocess.run(
+        [sys.executable, "-c", "import sys, papermill; assert 'torch' not in sys.modules"],
+        check=True,
+    )
+
+
+def test_the_engine_knows_papermills_options():
+    from papermill.cli import papermill
+
+    options = [p for p in papermill.params if p.param_type_name == "option" and not p.is_flag]
+    assert {name: p.nargs for p in options for name in p.opts} == papermill_engine.VALUES

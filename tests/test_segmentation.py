@@ -1,0 +1,240 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn import metrics
+from torchmetrics.functional.classification import multiclass_calibration_error
+
+import bayes_transfer as bt
+from bayes_transfer.data.masks import IGNORED, check_masks
+from bayes_transfer.data.named_masks import open_masks
+from bayes_transfer.models import deeplab, hardware, posterior
+from bayes_transfer.models.backbones import open_backbone
+from bayes_transfer.storage.files import data_root
+from bayes_transfer.training.chains import Chain, Point
+from bayes_transfer.training.masks import MaskTask, PixelScores, random_crop
+from bayes_transfer.training.recipe import Recipe
+
+COLOURS = np.array([[0, 0, 0], [200, 0, 0], [0, 200, 0]], np.uint8)
+
+
+def scene(i):
+    """Three stripes, at a size of its own."""
+    mask = np.zeros((40 + 3 * i, 50 - i), np.uint8)
+    mask[:, 10 + i : 35], mask[25:] = 1, 2
+    return mask
+
+
+def palette(mask, colours=COLOURS):
+    image = Image.fromarray(mask)
+    image.putpalette(colours.tobytes())
+    return image
+
+
+def write_pairs(root, encode=Image.fromarray, count=4):
+    for folder in ("images", "masks"):
+        (root / folder).mkdir(parents=True)
+    for i in range(count):
+        Image.fromarray(COLOURS[scene(i)]).save(root / "images" / f"{i}.jpg", quality=95)
+        encode(scene(i)).save(root / "masks" / f"{i}.png")
+    return root
+
+
+def read(root, **options):
+    images = open_masks(root, "train", **options)
+    check_masks(images)
+    return images.classes, np.array([*images.classes, *[""] * 255])[images.masks[1].open()]
+
+
+@pytest.mark.parametrize(
+    ("encode", "listing", "ignore", "names"),
+    [
+        (Image.fromarray, None, None, ["0", "1", "2"]),
+        (palette, "sky\nroad\ncar\n", None, ["sky", "road", "car"]),
+        (
+            lambda m: Image.fromarray(m).convert("RGB"),
+            "\ufeffsky\r\nroad\r\nVoid\r\n",
+            None,
+            ["sky", "road", ""],
+        ),
+        (
+            lambda m: Image.fromarray(m * 100),
+            "0 sky\n100,road\n200: car",
+            "road",
+            ["sky", "", "car"],
+        ),
+        (lambda m: Image.fromarray(COLOURS[m]), None, None, ["0", "#c80000", "#00c800"]),
+        (
+            lambda m: Image.fromarray(COLOURS[m]),
+            "sky 0 0 0\nroad 200 0 0\nred car 0 200 0",
+            [(0, 0, 0)],
+            ["", "road", "red car"],
+        ),
+        (
+            lambda m: palette(m) if len(m) % 2 else palette(2 - m, COLOURS[::-1]),
+            None,
+            None,
+            ["0", "#c80000", "#00c800"],
+        ),
+        (lambda m: Image.fromarray(np.uint8(255) * (m == 1)), None, None, ["0", "255", "0"]),
+        (lambda m: Image.fromarray(m == 1), "sky\nroad", None, ["sky", "road", "sky"]),
+        (
+            lambda m: Image.fromarray(np.where(m == 2, 255, m).astype(np.uint8)),
+            None,
+            None,
+            ["0", "1", ""],
+        ),
+        (lambda m: Image.fromarray(m.astype(np.uint16) * 300), None, 0, ["", "300", "600"]),
+    ],
+)
+def test_masks_in_every_form(tmp_path, encode, listing, ignore, names):
+    write_pairs(tmp_path, encode)
+    if listing:
+        (tmp_path / "classes.txt").write_bytes(listing.encode())
+    classes, found = read(tmp_path, ignore=ignore)
+    assert set(classes) == set(names) - {""}
+    assert np.array_equal(found, np.array(names)[scene(1)])
+
+
+def test_bad_masks_are_reported_by_file_before_training(tmp_path):
+    write_pairs(tmp_path)
+    (tmp_path / "classes.txt").write_text("a\nb\nc")
+    Image.fromarray(scene(0)).save(tmp_path / "masks" / "1.png")
+    Image.fromarray(scene(2) + 5).save(tmp_path / "masks" / "2.png")
+    with pytest.raises(
+        ValueError, match="(?s)1.png is 50×40.*2.png has values outside the classes: 5, 6, 7"
+    ):
+        bt.fit(tmp_path, task="segmentation")
+    (tmp_path / "masks" / "3.png").unlink()
+    with pytest.raises(FileNotFoundError, match="no mask for 3.jpg"):
+        bt.fit(tmp_path, task="segmentation")
+
+
+def test_cityscapes_label_ids_map_to_the_19_training_classes():
+    with pytest.raises(FileNotFoundError, match="account"):
+        open_masks("cityscapes", "train")
+    ids = np.arange(34, dtype=np.uint8)[None]
+    for kind, end in (("leftImg8bit", "leftImg8bit"), ("gtFine", "gtFine_labelIds")):
+        folder = data_root() / "cityscapes" / kind / "val" / "ulm"
+        folder.mkdir(parents=True)
+        Image.fromarray(ids).save(folder / f"ulm_000000_000019_{end}.png")
+    images, wanted = open_masks("cityscapes", "test"), np.full(34, IGNORED)
+    wanted[[7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33]] = range(19)
+    assert np.array_equal(images.masks[0].open()[0], wanted)
+    assert images.classes[::6] == ("road", "traffic light", "rider", "bicycle")
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "classes"), [("voc", 54, 21), ("pets", 157, 2), ("camvid", 233, 11)]
+)
+def test_samples(samples, name, count, classes):
+    images = open_masks(samples / name if name == "camvid" else name, "test")
+    check_masks(images)
+    assert (len(images), len(images.classes)) == (count, classes)
+    assert any(IGNORED in mask.open() for mask in images.masks[:5])
+
+
+def test_image_and_mask_are_augmented_together():
+    image, mask, rng = (
+        Image.fromarray(COLOURS[scene(0)]),
+        Image.fromarray(scene(0)),
+        np.random.default_rng(0),
+    )
+    crops = [random_crop(image, mask, Recipe(image_size=48, zoom=2.0), rng) for _ in range(50)]
+    for pixels, classes in crops:
+        seen = np.abs(pixels[..., None, :].astype(int) - COLOURS).sum(-1).argmin(-1)
+        assert (seen == classes)[classes != IGNORED].mean() > 0.9  # edges are blended
+    assert len({(classes == IGNORED).sum() for _, classes in crops}) > 10
+
+
+def test_streamed_scores_match_scikit_learn_with_absent_classes():
+    torch.manual_seed(0)
+    logits = torch.randn(5, 30, 20) - torch.tensor([0, 0, 0, 0, 50.0]).view(5, 1, 1)
+    probs, mask = logits.softmax(0), np.random.default_rng(0).choice([0, 1, 2, IGNORED], (30, 20))
+    scores = PixelScores(5)  # class 3 is only predicted, and class 4 appears nowhere
+    for rows in (slice(7), slice(7, None)):
+        scores.add(probs[:, rows], mask[rows].astype(np.uint8))
+    truth, rows = mask[mask != IGNORED], probs.permute(1, 2, 0)[mask != IGNORED]
+    assert scores.iou()[:4] == pytest.approx(
+        metrics.jaccard_score(truth, rows.argmax(1), average=None)
+    )
+    assert scores.iou()[3] == 0 and np.isnan(scores.iou()[4])
+    wanted = {
+        "miou": metrics.jaccard_score(truth, rows.argmax(1), average="macro"),
+        "pixel_accuracy": metrics.accuracy_score(truth, rows.argmax(1)),
+        "nll": metrics.log_loss(truth, rows.numpy(), labels=range(5)),
+        "ece": multiclass_calibration_error(rows, torch.tensor(truth), 5, 15).item(),
+    }
+    assert scores.scores() == pytest.approx(wanted, rel=1e-4)
+
+
+def test_n_counts_images_and_the_loss_is_a_mean_over_labelled_pixels(tmp_path, resnet18):
+    data = open_masks(write_pairs(tmp_path), "train")
+    task = MaskTask(
+        open_backbone(resnet18),
+        Recipe(image_size=64, batch_size=2),
+        hardware.choose("cpu"),
+        data,
+        0,
+    )
+    chain = Chain(task, np.arange(3), Point(0.01, 1e-4))
+    assert [group["num_data"] for group in chain.optimizer.param_groups] == [3, 3]
+    (pixels, masks), net = chain.batches[0], chain.net.eval()
+    logs = net(pixels).log_softmax(1).permute(0, 2, 3, 1)[masks != IGNORED]
+    wanted = -logs.gather(1, masks[masks != IGNORED].long()[:, None]).mean()
+    torch.testing.assert_close(task.loss(net, (pixels, masks)), wanted)
+    assert task.loss(net, (pixels, torch.full_like(masks, IGNORED))) == 0
+
+
+def test_fit_with_a_classification_prior_then_save_load_and_predict(tmp_path, resnet18, photos):
+    prior = bt.learn_prior(
+        resnet18,
+        photos / "held",
+        image_size=32,
+        batch_size=2,
+        burn_in=0,
+        cycles=2,
+        cycle_steps=2,
+        rank=1,
+    )
+    options = {"image_size": 32, "batch_size": 4, "steps": 40, "chains": 1, "batchnorm": "train"}
+    options |= {"lr": 0.02, "head_lr_factor": 5}
+    root = write_pairs(tmp_path / "data", palette)
+    model = bt.fit(
+        root,
+        task="segmentation",
+        prior=prior,
+        scale=1e-2 / prior.mean_variance,
+        inference="sghmc",
+        out=tmp_path / "m",
+        **options,
+    )
+    loaded = bt.load(tmp_path / "m")
+    assert loaded.evaluate(root) == model.evaluate(root) and model.evaluate(root)["miou"] > 0.5
+    found = loaded.predict(root)
+    assert (
+        [m.shape for m in found.masks]
+        == [u.shape for u in found.uncertainty]
+        == [scene(i).shape for i in range(4)]
+    )
+    assert len(model.plot(root, 2).axes) == 9
+
+
+def test_tiles_join_without_seams(monkeypatch):
+    from bayes_transfer.data.named import open_images
+
+    class Local(torch.nn.Conv2d):
+        def forward(self, pixels):
+            return super().forward(pixels / 255)
+
+    net, samples = Local(3, 4, 5, padding=2), posterior.Samples()
+    samples.add(net)
+    image = np.random.default_rng(0).integers(0, 256, (70, 45, 3), dtype=np.uint8)
+    monkeypatch.setattr(deeplab, "TILE", 16)
+    monkeypatch.setattr(deeplab, "MARGIN", 2)
+    joined = torch.zeros(4, 70, 45)
+    for tile, probs in deeplab.tile_probs(
+        net, samples, open_images(image).pictures, hardware.choose("cpu", False)
+    ):
+        joined[:, *tile.place] += probs
+    torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1)).softmax(0))
