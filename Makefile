@@ -4,7 +4,9 @@ export PATH := $(BIN):$(PATH)
 # The versions that the checks and the documented figures use. The package itself allows others.
 TORCH ?= torch==2.14.1 torchvision==0.29.1
 
-.PHONY: install demo test lint export check-export notebooks bench
+PRESET ?= small
+
+.PHONY: install demo paper test lint export check-export notebooks bench
 
 install: .venv/notebooks.stamp
 
@@ -35,11 +37,15 @@ export: .venv/dev.stamp
 check-export: .venv/dev.stamp
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 	&& (cd "$$copy" && $(BIN)/nbdev-export) \
-	&& diff -r -x __pycache__ -x py.typed bayes_transfer "$$copy/bayes_transfer" \
+	&& diff -r -x __pycache__ -x py.typed -x published bayes_transfer "$$copy/bayes_transfer" \
 	|| { echo "bayes_transfer/ is not the export of nbs/. Run: make export"; exit 1; }
 
 notebooks: .venv/dev.stamp
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+paper: install
+	mkdir -p outputs
+	$(BIN)/papermill nbs/07_paper.ipynb outputs/07_paper.ipynb --log-output -p preset $(PRESET)
 
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.speed $(ONLY)

@@ -15,8 +15,9 @@ setup(
     python_requires=f">={settings['min_python']}",
     install_requires=settings["requirements"].split(),
     extras_require={
-        extra: settings[f"{extra}_requirements"].split() for extra in ("notebooks", "bench", "dev")
+        extra: settings[f"{extra}_requirements"].split()
+        for extra in ("notebooks", "cluster", "bench", "dev")
     },
     packages=find_packages(include=["bayes_transfer*"]),
-    package_data={"bayes_transfer": ["py.typed"]},
+    package_data={"bayes_transfer": ["py.typed", "published/*.csv"]},
 )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODELS', 'versions', 'Fitter', 'check_labels', 'open_classes', 'open_masks', 'fit', 'load']
 
-# %% ../nbs/training/api.ipynb #ff06d0ce
+# %% ../nbs/training/api.ipynb #60edae67
 import math
 import platform
 import time
@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from .basics.checks import listing, one_of, updated, whole
+from .basics import ranks
+from .basics.checks import flag, listing, number, one_of, updated, whole
 from .basics.progress import log
 from .classification import Classifier, pixel_digests
 from .data import named, named_masks, splits
@@ -29,13 +30,21 @@ from .models.backbones import Backbone, open_backbone, rebuild
 from .prior import GaussianPrior
 from .priors.loading import load_prior
 from .segmentation import Segmenter
-from .storage.files import PathLike, damaged
+from .storage.files import PathLike, damaged, digest
+from .storage.work import Work
 from .training.classes import ClassTask
 from .training.masks import SEGMENTATION, MaskTask
-from .training.recipe import METHODS, Method, Recipe, Scale, checked_scale
+from bayes_transfer.training.recipe import (
+    CLASSES_ONLY,
+    METHODS,
+    Method,
+    Recipe,
+    Scale,
+    checked_scale,
+)
 from .training.transfer import Transfer
 
-# %% ../nbs/training/api.ipynb #0b438db4
+# %% ../nbs/training/api.ipynb #430840bb
 MODELS: dict[str, type[Classifier | Segmenter]] = {
     "classification": Classifier,
     "segmentation": Segmenter,
@@ -59,20 +68,26 @@ class Fitter:
         seed: int,
         val: ImageSet | None = None,
         groups: Indices | None = None,
+        work: Work | None = None,
     ) -> None:
+        self.work = work or Work()
         started = time.perf_counter()
         data = data if val is None else data + val
         kind = ClassTask if data.masks is None else MaskTask
         self.task = kind(
-            backbone, recipe, hardware.choose(device, recipe.mixed_precision), data, seed
+            backbone,
+            recipe,
+            hardware.choose(device, recipe.mixed_precision, self.work.ranks),
+            data,
+            seed,
         )
-        self.transfer = Transfer(self.task, 0 if val is None else len(val), groups)
+        self.transfer = Transfer(self.task, self.work, 0 if val is None else len(val), groups)
         self._setup_seconds = time.perf_counter() - started
 
     def fit(
         self, method: Method, prior: GaussianPrior | None, scale: Scale, sampler: str = "sghmc"
     ) -> Classifier | Segmenter:
-        task, start = self.task, time.perf_counter()
+        task = self.task
         samples, chosen = self.transfer.fit(method, prior, scale, sampler)
         record = {
             "data": task.data.describe() | {"validation_images": len(self.transfer.val)},
@@ -83,14 +98,18 @@ class Fitter:
             "seed": task.seed,
             "versions": versions(),
             "device": task.hardware.describe(),
-            "seconds": round(self._setup_seconds + time.perf_counter() - start, 1),
+            # What it would take alone: runs that were shared or resumed count in full.
+            "seconds": round(self._setup_seconds + sum(self.transfer.chains.spent.values()), 1),
         }
         parts = list(task.data.classes), record, task.backbone, task.recipe, samples, task.hardware
         if task.data.masks is not None:
             return Segmenter(*parts, {"reading": task.data.masks[0].reading.stored()})
-        return Classifier(*parts, {"trained_on": pixel_digests(task.data)})
+        extras: dict[str, Any] = {"trained_on": pixel_digests(task.data)}
+        if "softmax_temperature" in chosen:
+            extras["calibration"] = {"temperature": chosen["softmax_temperature"]}
+        return Classifier(*parts, extras)
 
-# %% ../nbs/training/api.ipynb #03b3c9f4
+# %% ../nbs/training/api.ipynb #f7af31c0
 def check_labels(images: ImageSet) -> None:
     if images.labels is None:
         raise ValueError(
@@ -108,9 +127,8 @@ def open_classes(data: Any, val: Any) -> tuple[ImageSet, ImageSet | None]:
     check_labels(images)
     if val is None and named.has_validation(data):
         val = data
-    return images, None if val is None else named.open_images(val, "val").with_classes(
-        images.classes
-    )
+    held = None if val is None else named.open_images(val, "val").with_classes(images.classes)
+    return images, held
 
 
 def open_masks(data: Any, val: Any, ignore: Any) -> tuple[ImageSet, ImageSet | None]:
@@ -118,9 +136,8 @@ def open_masks(data: Any, val: Any, ignore: Any) -> tuple[ImageSet, ImageSet | N
     if val is None and named_masks.has_validation(data):
         val = data
     assert images.masks is not None
-    return images, None if val is None else named_masks.open_masks(
-        val, "val", reading=images.masks[0].reading
-    )
+    reading = images.masks[0].reading
+    return images, None if val is None else named_masks.open_masks(val, "val", reading=reading)
 
 
 def _default_recipe(task: str, images: ImageSet, backbone: Backbone) -> Recipe:
@@ -133,6 +150,20 @@ def _default_recipe(task: str, images: ImageSet, backbone: Backbone) -> Recipe:
     elif task == "classification" and all(max(p.open().size) <= 32 for p in images.pictures[:10]):
         size = 64
     return replace(recipe, steps=steps, image_size=size)
+
+
+def _work(out: PathLike | None, every: float, distributed: bool, device: Any) -> Work:
+    number("checkpoint_every", every, zero=True)
+    flag("distributed", distributed)
+    if out is None:
+        if distributed:
+            raise ValueError("distributed=True needs out=, a folder that all processes share.")
+        return Work()
+    return Work(
+        fitted.model_folder(out) / ".work",
+        every,
+        ranks.join(device) if distributed else ranks.ALONE,
+    )
 
 
 def _method(name: str | None, inference: str, prior: GaussianPrior | None) -> Method:
@@ -153,7 +184,7 @@ def _method(name: str | None, inference: str, prior: GaussianPrior | None) -> Me
         raise ValueError(f"Method {name!r} samples. Set inference to 'sghmc' or 'sgld'.")
     return method
 
-# %% ../nbs/training/api.ipynb #f62c89bd
+# %% ../nbs/training/api.ipynb #86009fde
 def fit(
     data: Any,
     *,
@@ -171,6 +202,8 @@ def fit(
     seed: int = 0,
     device: Any = "auto",
     out: PathLike | None = None,
+    checkpoint_every: float = 30.0,
+    distributed: bool = False,
     **settings: Any,
 ) -> Any:
     """Fit a `Classifier`, or with `task="segmentation"` a `Segmenter`.
@@ -186,7 +219,9 @@ def fit(
     groups: images that a split must keep together: a function of the path, a dict, or a list.
     n: train on a seeded, class-balanced subset of this many images.
     ignore: mask values or class names to leave out.
-    out: a folder to save the model to.
+    out: a folder to save the model to. A fit with one saves its state every `checkpoint_every`
+        seconds. The same call then resumes it, or opens the model if it had finished.
+    distributed: share each batch among the processes that `torchrun` started.
     settings: any field of `Recipe`, such as `image_size`, `steps`, `lr` or `chains`.
     """
     one_of("task", task, MODELS)
@@ -200,16 +235,15 @@ def fit(
     chosen_scale = checked_scale(scale)
     prior = prior if prior is None or isinstance(prior, GaussianPrior) else load_prior(prior)
     row = _method(method, inference, prior)
-    if not row.trains and (task == "segmentation" or settings.get("head") == "new"):
-        raise ValueError(
-            "The probe is for classification, with head='probe'. Choose another method."
-        )
+    if task == "segmentation" and method in CLASSES_ONLY:
+        raise ValueError(f"Method {method!r} is for classification. Choose another.")
+    if not row.trains and settings.get("head") == "new":
+        raise ValueError("The probe needs head='probe'. Leave head= out.")
     if val is not None and groups is not None:
         raise ValueError("groups= shapes the split that val= replaces. Give one of them.")
     if ignore is not None and task != "segmentation":
         raise ValueError("ignore= is for masks. Pass task='segmentation', or leave it out.")
-    if out is not None:
-        fitted.model_folder(out)
+    work = _work(out, checkpoint_every, distributed, device)
 
     images, held = (
         open_masks(data, val, ignore) if task == "segmentation" else open_classes(data, val)
@@ -226,15 +260,29 @@ def fit(
     if row.prior == "isotropic":
         prior = GaussianPrior.isotropic(start.module)
 
-    log.info(
-        f"Fitting {start.spec.name} to {len(images)} images of {len(images.classes)} classes at "
-        f"{recipe.image_size} px"
-    )
-    model = Fitter(images, start, recipe, device, int(seed), held, numbers).fit(
-        row, prior, chosen_scale, inference
-    )
-    if out is not None:
-        model.save(out)
+    if recipe.batch_size % work.ranks.count:
+        raise ValueError(f"Make batch_size a multiple of the {work.ranks.count} processes.")
+    inputs = [part and part.fingerprint for part in (images, held, prior)]
+    grouping = None if numbers is None else numbers.tolist()
+    how = asdict(recipe), row, chosen_scale, inference, int(seed)
+    key = digest(start.behaviour(recipe.image_size), inputs, grouping, *how)
+
+    with work.held():
+        if out is not None and work.ranks.agreed(fitted.key_in(out)) == key:
+            log.info(f"{out} already holds this model")
+            return load(
+                out, device=device, backbone=None if start.spec.architecture else start.module
+            )
+        log.info(
+            f"Fitting {start.spec.name} to {len(images)} images of {len(images.classes)} classes "
+            f"at {recipe.image_size} px"
+        )
+        fitter = Fitter(images, start, recipe, device, int(seed), held, numbers, work)
+        model = fitter.fit(row, prior, chosen_scale, inference)
+        model.record["key"] = key
+        if out is not None and work.ranks.leads:
+            model.save(out)
+        work.discard()
     return model
 
 

@@ -75,7 +75,7 @@ class _Scaled(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._entries)
 
-# %% ../nbs/01_prior.ipynb #a2e80474
+# %% ../nbs/01_prior.ipynb #9a682906
 FLOOR = 1e-6
 HUB_FILE = "prior.safetensors"
 
@@ -126,6 +126,7 @@ class GaussianPrior:
         check: bool = True,
     ) -> None:
         self.blocks, self.buffers, self.info = dict(blocks), dict(buffers), dict(info)
+        self._digest: list[str] = []  # of the tensors: shared with rescaled copies, and made once
         self.rank = max((len(b.factor) for b in blocks.values() if b.factor is not None), default=0)
         self.size = sum(block.mean.numel() for block in blocks.values())
         for name, block in blocks.items() if check else ():
@@ -182,13 +183,24 @@ class GaussianPrior:
         diagonal = sum(float(wide(compact(v)).mean()) * v.numel() for v in self.variance.values())
         return (diagonal + float(self._gram.trace())) / self.size
 
-    @cached_property
+    @property
+    def _scales(self) -> dict[str, list[float]]:
+        return {name: [b.variance_scale, b.factor_scale] for name, b in self.blocks.items()}
+
+    def _with_scales(self, scales: Mapping[str, list[float]]) -> "GaussianPrior":
+        prior = self._map(lambda name, block: Block(*block[:3], *scales[name]))
+        prior._digest = self._digest
+        return prior
+
+    @property
     def fingerprint(self) -> str:
-        parts = {
-            name: digest(compact(b.mean), compact(b.variance), *b[2:])
-            for name, b in self.blocks.items()
-        }
-        return digest(parts, self.buffers)
+        if not self._digest:
+            tensors = {
+                k: digest(compact(b.mean), compact(b.variance), b.factor)
+                for k, b in self.blocks.items()
+            }
+            self._digest.append(digest(tensors))
+        return digest(self._digest, self._scales, self.buffers)
 
     def rescale(
         self,
@@ -209,11 +221,11 @@ class GaussianPrior:
         for name, value in each.items():
             one_of("parameter", name, self.blocks)
             number(f"The scale of {name!r}", value)
-        return self._map(
-            lambda name, block: block._replace(
-                variance_scale=block.variance_scale * float(scale * each.get(name, 1.0)),
-                factor_scale=block.factor_scale * math.sqrt(low * each.get(name, 1.0)),
-            )
+        return self._with_scales(
+            {
+                name: [d * float(scale * each.get(name, 1)), f * math.sqrt(low * each.get(name, 1))]
+                for name, (d, f) in self._scales.items()
+            }
         )
 
     @cached_property

@@ -17,8 +17,8 @@ from torchvision import transforms
 
 from bayes_transfer import GaussianPrior, api, uncertainty
 from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.experiments.records import Variant
 from bayes_transfer.experiments.study import Study
-from bayes_transfer.experiments.sweeps import learned_prior
 from bayes_transfer.models import probe
 from bayes_transfer.sgmcmc import DAMPING_PER_LR
 from bayes_transfer.training.recipe import METHODS, Recipe
@@ -77,7 +77,9 @@ def _usual(
 
 def pets() -> dict[str, float]:
     study = Study("classification", "pets", out="outputs/bench")
-    train, prior = study.training(185, 0)[0], learned_prior(study, 185, 0)
+    train = study.training(185, 0)[0]
+    prior = study.priors.get(Variant("bnn_learned"), train)
+    assert prior is not None
     prior, recipe = prior.rescale(1e-4 / prior.mean_variance), replace(study.recipe, lr=(0.001,))
     start = time.perf_counter()
     model = api.Fitter(train, study.backbone, recipe, "auto", 0).fit(

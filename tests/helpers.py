@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ from torch import nn
 import bayes_transfer as bt
 
 CLASSES = ["red", "green", "blue"]
+SETTINGS = "image_size=32 steps=4 batch_size=4 lr=0.001 weight_decay=0.001 variances=1e-4,1e-3"
+SOURCE = "image_size=32 batch_size=4 burn_in=0 cycles=3 cycle_steps=2 fisher_batches=2"
 
 
 class TinyNet(nn.Module):
@@ -71,3 +74,9 @@ def peak_memory(code, *arguments):
     code += "\nprint(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     command = [sys.executable, "-c", code, *arguments]
     return 1024 * int(subprocess.check_output(command, text=True).split()[-1])
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

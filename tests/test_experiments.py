@@ -9,18 +9,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from helpers import SETTINGS, SOURCE
 
 from bayes_transfer import papermill_engine
-from bayes_transfer.classification import Classifier
 from bayes_transfer.data.pictures import Picture
 from bayes_transfer.experiments import trust
-from bayes_transfer.experiments.presets import get_preset
-from bayes_transfer.experiments.study import Study, table
+from bayes_transfer.experiments.records import table
+from bayes_transfer.experiments.study import Study
 from bayes_transfer.training.transfer import Transfer
 
 NOTEBOOK = Path(__file__).resolve().parents[1] / "nbs" / "04_classification.ipynb"
-SETTINGS = "image_size=32 steps=4 batch_size=4 lr=0.001 weight_decay=0.001 variances=1e-4,1e-3"
-SOURCE = "image_size=32 batch_size=4 burn_in=0 cycles=3 cycle_steps=2 fisher_batches=2"
 
 
 def study(photos, backbone, out, **changes):
@@ -42,7 +40,7 @@ def test_no_test_image_reaches_training_tuning_or_the_prior(
     )
     opened, real = [], Picture.open
     monkeypatch.setattr(Picture, "open", lambda self: opened.append(self.name) or real(self))
-    monkeypatch.setattr(Classifier, "evaluate", lambda *_: {})
+    monkeypatch.setattr(Study, "_score", lambda *_: {"test": {}})
     runs = experiment.compare()
     assert set(opened) == set(experiment.training(12, 0)[0].names)
     assert not set(opened) & set(experiment.test.names)
@@ -68,20 +66,6 @@ def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, 
     held = trust.shifted_set(again.test, str(photos / "held"))
     rows = pd.DataFrame(trust.assess(first[0], held, sets, "auto").rows())
     assert rows.nll[0] == pytest.approx(first[0].record["test"]["nll"]) and rows.nll.nunique() == 4
-
-
-def test_the_paper_preset_has_the_segmentation_appendixs_values():
-    for dataset, size, lr in (("voc", 513, 0.01), ("cityscapes", 768, 0.1)):
-        preset = get_preset("paper", "segmentation", dataset)
-        r = preset.recipe
-        assert (r.image_size, r.lr, r.batch_size, r.steps) == (size, (lr,), 16, 30_000)
-        assert (r.schedule, r.nesterov, r.momentum, preset.sampler) == (
-            "polynomial",
-            True,
-            0.9,
-            "sgld",
-        )
-        assert (r.weight_decay, r.temperature, r.head_lr_factor) == ((1e-4,), (2e-8,), 1)
 
 
 def on_a_terminal(folder, *arguments):

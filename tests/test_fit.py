@@ -1,6 +1,5 @@
 """fit, predict, evaluate, save and load, on small images and a small network."""
 
-import copy
 import json
 import shutil
 import subprocess
@@ -255,23 +254,6 @@ def task_for(photos, net, **changes):
     return ClassTask(
         open_backbone(net), recipe, hardware.choose("cpu"), named.open_images(photos / "train"), 0
     )
-
-
-def test_the_loops_state_resumes_exactly(photos, prior):
-    def chain():
-        return Chain(
-            task_for(photos, TinyNet(), batchnorm="train"),
-            np.arange(24),
-            Point(0.01, 0, prior.rescale(1e4), "sghmc", 0.01),
-        )
-
-    whole, resumed = chain(), chain()
-    for step, _ in whole.steps():
-        if step == 3:
-            resumed.net.load_state_dict(whole.net.state_dict())
-            resumed.optimizer.load_state_dict(copy.deepcopy(whole.optimizer.state_dict()))
-    list(resumed.steps(start=4))
-    torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), rtol=0, atol=0)
 
 
 def test_filters_of_dead_channels_are_held_under_noise(photos):

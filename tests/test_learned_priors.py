@@ -110,7 +110,7 @@ def test_a_damaged_mean_is_reported(photos):
     with torch.no_grad():  # each class's logit is the brightness of its colour
         good.conv.weight.zero_()[:3, :, 1, 1] = torch.eye(3)
         good.bn.bias.fill_(3)
-        good.fc.weight.copy_(5 * torch.eye(3, 8))
+        good.fc.weight.copy_(5 * torch.eye(3, 8).flip(0))  # the classes are in sorted order
     with pytest.warns(UserWarning, match="SWAG mean is worse"):
         bt.learn_prior(good, photos / "held", center="swag", lr=0.05, weight_decay=20, **QUICK)
 

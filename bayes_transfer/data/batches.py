@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MEMORY', 'Batch', 'MakeBatch', 'Decoder', 'Batches', 'as_tensor', 'centre_batches']
 
-# %% ../../nbs/data/batches.ipynb #e8c6b3f2
+# %% ../../nbs/data/batches.ipynb #12df97b5
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +19,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from ..basics.ranks import ALONE, Ranks
 from ..basics.seeds import generator
 from .pictures import Picture
 from .sets import ImageSet, Indices
 
-# %% ../../nbs/data/batches.ipynb #4d14d1a7
+# %% ../../nbs/data/batches.ipynb #4eb57d76
 MEMORY = 512 * 2**20
 Batch = tuple[Tensor, ...]
 MakeBatch = Callable[[ImageSet, Indices, np.random.Generator], Batch]
@@ -59,14 +60,17 @@ class Batches(Dataset[Batch]):
         size: int,
         key: tuple[object, ...],
         streamed: bool = False,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.data, self.make, self.size, self.key, self.streamed = data, make, size, key, streamed
+        self.share = slice(ranks.rank, None, ranks.count)
+        self.own_key = key if ranks.leads else (*key, "rank", ranks.rank)
 
     def __getitem__(self, step: int) -> Batch:
         count = len(self.data)
         places = [divmod(i, count) for i in range(step * self.size, (step + 1) * self.size)]
         indices = np.array([_shuffled(count, self.key, epoch)[place] for epoch, place in places])
-        return self.make(self.data, indices, generator(*self.key, "augment", step))
+        return self.make(self.data, indices[self.share], generator(*self.own_key, "augment", step))
 
     def load(self, steps: range, device: torch.device) -> Iterator[Batch]:
         loader = DataLoader(

@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'download', 'pets_list', 'split_path', 'is_name', 'open_images',
            'has_validation']
 
-# %% ../../nbs/data/named.ipynb #939342b3
+# %% ../../nbs/data/named.ipynb #f5486b40
 import os
 import socket
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.request import urlretrieve
+from urllib.request import urlopen
 
 import numpy as np
 from scipy.io import loadmat
@@ -83,7 +83,7 @@ def _digits(split: str) -> ImageSet:
     part = slice(1297, None) if split == "test" else slice(1297)  # the last 500 are for testing
     return sets.from_arrays("digits", digits.images[part] / 16, digits.target[part])
 
-# %% ../../nbs/data/named.ipynb #f8f12203
+# %% ../../nbs/data/named.ipynb #c1dc00f4
 CIFAR10_1 = "https://raw.githubusercontent.com/modestyachts/CIFAR-10.1/master/datasets"
 CIFAR10_CLASSES = (
     "airplane",
@@ -100,8 +100,11 @@ CIFAR10_CLASSES = (
 
 
 def _fetch_cifar10_1(root: str, download: bool, file: str) -> None:
-    with atomic(Path(root) / "cifar10.1" / file) as temporary:
-        urlretrieve(f"{CIFAR10_1}/{file}", temporary)
+    with (
+        urlopen(f"{CIFAR10_1}/{file}") as reply,
+        atomic(Path(root) / "cifar10.1" / file) as temporary,
+    ):
+        temporary.write_bytes(reply.read())
 
 
 def _cifar10_1(split: str) -> ImageSet:

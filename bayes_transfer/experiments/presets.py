@@ -14,25 +14,31 @@ from ..basics.checks import one_of, updated
 from ..priors.learn import SourceRecipe
 from ..training.recipe import Recipe
 
-# %% ../../nbs/experiments/presets.ipynb #70be9aa0
+# %% ../../nbs/experiments/presets.ipynb #d3ced084
 @dataclass(frozen=True)
 class Preset:
     backbone: str
     recipe: Recipe
     source: SourceRecipe
-    scale: str
-    sampler: str
-    per_class: tuple[int | None, ...]  # training images a class; None is all of them
-    seeds: tuple[int, ...]
+    seeds: tuple[int, ...] = (0,)
+    scale: str = "grid"
+    sampler: str = "sghmc"
+    n: tuple[int | None, ...] = (None,)  # training images; None is all of them
+    per_class: tuple[int, ...] = ()  # the same by class, in place of `n`
+    checkpoint_every: float = 30
+
+    def sizes(self, classes: int) -> list[int | None]:
+        return [each * classes for each in self.per_class] or list(self.n)
 
 
 _QUICK = Recipe(
     image_size=112,
-    steps=60,
+    steps=40,
     batch_size=16,
-    lr=(0.001, 0.003, 0.01),
-    head_lr_factor=1.0,
+    lr=(0.0003, 0.001, 0.003),
+    head_lr_factor=30.0,
     weight_decay=(1e-4, 1e-3, 1e-2),
+    divide_decay_by_lr=False,
     temperature=(1e-4,),
     variances=(1e-5, 1e-4, 1e-3),
     momentum=0.9,
@@ -40,7 +46,7 @@ _QUICK = Recipe(
     schedule="cyclical",
     explore=0.5,
     chains=2,
-    samples=2,
+    samples=1,
     head="probe",
     batchnorm="frozen",
     crop_area=0.6,
@@ -55,16 +61,16 @@ _QUICK_SOURCE = SourceRecipe(
     image_size=112,
     batch_size=16,
     rank=5,
-    burn_in=10,
-    cycles=8,
-    cycle_steps=10,
+    burn_in=5,
+    cycles=10,
+    cycle_steps=8,
     lr=0.001,
     weight_decay=1e-4,
     center="pretrained",
     batchnorm="frozen",
     crop_area=0.35,
     head_steps=60,
-    fisher_batches=100,
+    fisher_batches=60,
     mixed_precision=True,
 )
 _PAPER_SOURCE = replace(
@@ -86,66 +92,60 @@ _PAPER = replace(
     image_size=224,
     steps=30_000,
     lr=tuple(np.logspace(-4, -1, 7)),
+    head_lr_factor=1.0,
     weight_decay=(0.0, *np.logspace(-6, -2, 7)),
+    divide_decay_by_lr=True,
     temperature=tuple(np.logspace(0, -8, 8)),
     variances=(1e-6, 1e-5, 1e-4, 1e-3, 1e-2),
     chains=5,
-    samples=1,
     head="new",
     batchnorm="train",
     crop_area=0.08,
     test_crop=224 / 256,
 )
 
-# %% ../../nbs/experiments/presets.ipynb #2ae68c49
+# %% ../../nbs/experiments/presets.ipynb #75b49a22
+_PAPER_SIZES = {
+    "cifar10": (10, 100, 1000, 10_000, 50_000),
+    "cifar100": (10, 100, 1000, 10_000, 50_000),
+    "flowers": (5, 10, 50, 100, 500, 1000),
+    "pets": (5, 10, 50, 100, 500, 1000, 3000),
+}
+_RESNET18, _RESNET50 = "resnet18.a1_in1k", "resnet50.tv_in1k"  # the second is torchvision's
+
+
 def _classification(name: str, dataset: str) -> Preset:
     if name == "paper":
         recipe = replace(_PAPER, batch_size={"flowers": 16, "pets": 32}.get(dataset, 128))
+        sizes = _PAPER_SIZES.get(dataset, (None,))
         return Preset(
-            "resnet50.a1_in1k", recipe, _PAPER_SOURCE, "grid", "sghmc", (None,), (0, 1, 2, 3, 4)
+            _RESNET50, recipe, _PAPER_SOURCE, (0, 1, 2, 3, 4), n=sizes, checkpoint_every=600
         )
     size = {"cifar10": 64, "cifar100": 64, "digits": 32}.get(dataset, 112)
     recipe = replace(_QUICK, image_size=size, flip=dataset != "digits")
     source = replace(_QUICK_SOURCE, image_size=size)
     few = 10 if dataset in ("cifar10", "digits") else 5
     if name == "quick":
-        return Preset("resnet18.a1_in1k", recipe, source, "grid", "sghmc", (few,), (0,))
-    longer = replace(recipe, steps=120, chains=3), replace(source, cycles=10, cycle_steps=20)
-    return Preset("resnet18.a1_in1k", *longer, "grid", "sghmc", (2, few), (0, 1, 2))
+        return Preset(_RESNET18, recipe, source, per_class=(few,))
+    return Preset(_RESNET18, recipe, source, (0, 1, 2), per_class=(2, few))
 
 
 def _segmentation(name: str, dataset: str) -> Preset:
-    shared = {
-        "schedule": "polynomial",
-        "nesterov": True,
-        "head": "new",
-        "samples": 1,
-        "weight_decay": (1e-4,),
-    }
+    shared = {"schedule": "polynomial", "nesterov": True, "head": "new"}
+    shared |= {"weight_decay": 1e-4, "divide_decay_by_lr": False}
     if name == "paper":
         size, lr = (768, 0.1) if dataset == "cityscapes" else (513, 0.01)
-        recipe = updated(
-            _PAPER,
-            shared
-            | {"image_size": size, "lr": lr, "batch_size": 16, "temperature": 2e-8, "zoom": 2.0},
+        own = {"image_size": size, "lr": lr, "batch_size": 16, "temperature": 2e-8, "zoom": 2.0}
+        return Preset(
+            _RESNET50,
+            updated(_PAPER, shared | own),
+            _PAPER_SOURCE,
+            sampler="sgld",
+            checkpoint_every=600,
         )
-        return Preset("resnet50.a1_in1k", recipe, _PAPER_SOURCE, "grid", "sgld", (None,), (0,))
-    recipe = updated(
-        _QUICK,
-        shared
-        | {"image_size": 128, "steps": 160, "batch_size": 8, "lr": 0.005, "head_lr_factor": 20},
-    )
-    if name == "quick":
-        return Preset("resnet18.a1_in1k", recipe, _QUICK_SOURCE, "elbo", "sgld", (None,), (0,))
-    return Preset(
-        "resnet18.a1_in1k",
-        replace(recipe, steps=400),
-        _QUICK_SOURCE,
-        "grid",
-        "sgld",
-        (None,),
-        (0, 1, 2),
-    )
+    own = {"image_size": 128, "steps": 200, "batch_size": 8, "lr": 0.005, "head_lr_factor": 20}
+    recipe = updated(_QUICK, shared | own)
+    return Preset(_RESNET18, recipe, _QUICK_SOURCE, scale="elbo", sampler="sgld")
 
 
 def get_preset(name: str, task: str, dataset: str) -> Preset:

@@ -6,7 +6,7 @@
 __all__ = ['Corrupted', 'shifted_set', 'unfamiliar_set', 'at_most', 'assessment_sets', 'default_sizes', 'calibration_set',
            'Assessed', 'assess']
 
-# %% ../../nbs/experiments/trust.ipynb #bc68fc38
+# %% ../../nbs/experiments/trust.ipynb #a212ef4f
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,8 @@ from ..data import splits
 from ..data.named import open_images
 from ..data.pictures import Picture
 from ..data.sets import ImageSet
-from .study import Run, Study
+from .records import Run
+from .study import Study
 from ..models.predictions import Predictions
 
 # %% ../../nbs/experiments/trust.ipynb #becd4b1c

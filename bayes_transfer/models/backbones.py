@@ -68,7 +68,7 @@ class Network(nn.Module):
             logits: Tensor = self.head(features)
         return logits
 
-# %% ../../nbs/models/backbones.ipynb #c8b16e38
+# %% ../../nbs/models/backbones.ipynb #f2f24e67
 @dataclass(frozen=True, eq=False)
 class Backbone:
     spec: Spec
@@ -85,6 +85,16 @@ class Backbone:
         return digest(
             self.module.state_dict(), self.spec.architecture, self.spec.mean, self.spec.std
         )
+
+    def behaviour(self, image_size: int) -> str:
+        """The fingerprint, and for a user's own module its outputs: its code may have changed."""
+        if self.spec.architecture is not None:
+            return self.fingerprint
+        self.width(image_size)
+        pixels = 255 * torch.rand(1, 3, image_size, image_size, generator=torch.Generator())
+        with torch.no_grad():
+            features = Network(self.module, nn.Identity(), self.spec).eval()(pixels)
+        return digest(self.fingerprint, repr(self.module), f"{features.abs().sum():.4g}")
 
     def width(self, image_size: int) -> int:
         """The number of features, from a trial that also proves the image size."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['freeze', 'refresh', 'DeadFilters']
 
-# %% ../../nbs/models/batchnorm.ipynb #6881c61c
+# %% ../../nbs/models/batchnorm.ipynb #9092504a
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-# %% ../../nbs/models/batchnorm.ipynb #c1efa557
+from .backbones import Network
+
+# %% ../../nbs/models/batchnorm.ipynb #fb397513
 def _layers(net: nn.Module) -> list[_BatchNorm]:
     return [module for module in net.modules() if isinstance(module, _BatchNorm)]
 
@@ -28,43 +30,44 @@ def refresh(net: nn.Module, inputs: Iterable[Tensor]) -> None:
     torch.optim.swa_utils.update_bn(inputs, net)
 
 
-class DeadFilters:
-    """The filters that feed dead channels of frozen BatchNorm layers, and their first values."""
+def _dead(layer: Any) -> Tensor:
+    if layer.running_var is None:
+        return torch.zeros(0, dtype=torch.long)
+    dead: Tensor = (layer.running_var < layer.eps).nonzero()[:, 0]
+    return dead
 
-    def __init__(self, net: nn.Module) -> None:
+
+class DeadFilters:
+    """The filters that feed the backbone's dead channels, and their first values."""
+
+    def __init__(self, net: Network, image_size: int) -> None:
         self._held: list[tuple[Tensor, Tensor, Tensor]] = []
         self._last: tuple[nn.Module, Tensor] | None = None
-        # Only a forward pass shows which layer feeds which, so watch the first one.
-        feeders = [m for m in net.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
-        self._hooks = [m.register_forward_hook(self._note) for m in feeders]
-        self._hooks += [m.register_forward_pre_hook(self._inspect) for m in _layers(net)]
+        if not (layers := [layer for layer in _layers(net.backbone) if len(_dead(layer))]):
+            return
+        # Only a forward pass shows which layer feeds which.
+        feeders = [m for m in net.backbone.modules() if isinstance(m, nn.Conv2d | nn.Linear)]
+        hooks = [m.register_forward_hook(self._note) for m in feeders]
+        hooks += [m.register_forward_pre_hook(self._inspect) for m in layers]
+        with torch.no_grad():
+            net.eval().features(net.mean.expand(1, 3, image_size, image_size))
+        for hook in hooks:
+            hook.remove()
+        self._last = None
 
     def _note(self, module: nn.Module, _: Any, output: Tensor) -> None:
         self._last = module, output
 
-    def _inspect(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        if (
-            layer.training
-            or layer.running_var is None
-            or not self._last
-            or self._last[1] is not inputs[0]
-        ):
-            return
-        if len(dead := (layer.running_var < layer.eps).nonzero()[:, 0]):
-            self._held += [
-                (w, dead, w.detach()[dead]) for w in self._last[0].parameters(recurse=False)
-            ]
+    def _inspect(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if self._last and self._last[1] is inputs[0]:
+            dead, weights = _dead(layer), self._last[0].parameters(recurse=False)
+            self._held += [(weight, dead, weight.detach()[dead]) for weight in weights]
 
-    def stop_watching(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._hooks, self._last = [], None
-
-    def clear_gradients(self) -> None:
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer step that leaves them where they are."""
         for weight, dead, _ in self._held:
             if weight.grad is not None:
                 weight.grad.index_fill_(0, dead, 0)
-
-    def restore(self) -> None:
+        optimizer.step()
         for weight, dead, values in self._held:
             weight.detach().index_copy_(0, dead, values)

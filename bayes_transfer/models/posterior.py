@@ -5,11 +5,9 @@
 # %% auto #0
 __all__ = ['BUDGET', 'Samples', 'entropy', 'average']
 
-# %% ../../nbs/models/posterior.ipynb #77576b3a
+# %% ../../nbs/models/posterior.ipynb #f6be5767
 import os
 import shutil
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,21 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from .hardware import Hardware
-from ..storage.files import read_tensors, write_tensors
+from ..storage.files import read_tensors, temporary_folder, write_tensors
 
-# %% ../../nbs/models/posterior.ipynb #fc0f34e5
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker must not clean up after its parent
-        shutil.rmtree(folder, ignore_errors=True)
-
-
+# %% ../../nbs/models/posterior.ipynb #f12f4cd1
 class Samples:
     """State dicts in a temporary folder (under `$TMPDIR`) that lasts as long as this object."""
 
-    def __init__(self) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="bayes_transfer-"))
-        weakref.finalize(self, _remove, self._folder, os.getpid())
-        self.paths: list[Path] = []
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self._folder, self.paths = temporary_folder(self), list[Path]()
+        for path in files:
+            self.add_file(path)
 
     def __len__(self) -> int:
         return len(self.paths)

@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..uncertainty import Array, conformal_threshold, entropy, tempered
 
-# %% ../../nbs/models/predictions.ipynb #19468656
+# %% ../../nbs/models/predictions.ipynb #4fc53ee5
 @dataclass(frozen=True, eq=False)
 class Predictions:
     """A row for each of `paths`, and a column of `probs` for each of `classes`."""
@@ -42,7 +42,7 @@ class Predictions:
 
     def sets(self, coverage: float = 0.9) -> list[set[str]]:
         """Sets of classes that hold the true one for this share of images, on average."""
-        if self._calibration is None:
+        if self._calibration is None or "truth_probs" not in self._calibration:
             raise ValueError(
                 "Sets need held-out images. Call model.calibrate(images), then predict again."
             )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_HELD_OUT', 'OBJECTIVES', 'Source', 'Supervised', 'Contrastive']
 
-# %% ../../nbs/priors/source.ipynb #fb3963f7
+# %% ../../nbs/priors/source.ipynb #103ffd2b
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
@@ -26,11 +26,12 @@ from ..models.hardware import Hardware
 from . import simclr
 from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
+from ..storage.work import Work
 from ..training.classes import outputs
 from ..training.loop import train
 from ..training.recipe import Recipe
 
-# %% ../../nbs/priors/source.ipynb #f5904be1
+# %% ../../nbs/priors/source.ipynb #d4c00003
 MOST_HELD_OUT = 512
 
 
@@ -41,8 +42,15 @@ class Source:
     make: Crops | simclr.TwoViews
 
     def __init__(
-        self, backbone: Backbone, images: ImageSet, recipe: Recipe, hardware: Hardware, seed: int
+        self,
+        backbone: Backbone,
+        images: ImageSet,
+        recipe: Recipe,
+        hardware: Hardware,
+        seed: int,
+        work: Work,
     ) -> None:
+        self.work = work
         self.recipe, self.hardware, self.seed, self.images = recipe, hardware, seed, images
         order = generator(seed, "source").permutation(len(images))
         self.held_rows, self.rows = np.split(order, [min(max(len(images) // 10, 2), MOST_HELD_OUT)])
@@ -67,8 +75,8 @@ class Source:
     def held_out_loss(self) -> float:
         raise NotImplementedError
 
-    def some_inputs(self, purpose: str, count: int) -> Iterator[Tensor]:
-        return map(self.inputs, self.batches(purpose).load(range(count), self.hardware.device))
+    def some_inputs(self, purpose: str, steps: range) -> Iterator[Tensor]:
+        return map(self.inputs, self.batches(purpose).load(steps, self.hardware.device))
 
 # %% ../../nbs/priors/source.ipynb #a0639a67
 class Supervised(Source):
@@ -118,7 +126,7 @@ class Supervised(Source):
         logits = outputs(self.net, held.pictures, self.recipe, self.hardware)
         return float(F.cross_entropy(logits, torch.from_numpy(held.strata)))
 
-# %% ../../nbs/priors/source.ipynb #f3210b22
+# %% ../../nbs/priors/source.ipynb #f77be172
 class Contrastive(Source):
     labels = "no labels"
 
@@ -137,13 +145,12 @@ class Contrastive(Source):
         head = [(HEAD + name, weight) for name, weight in self.net.head.named_parameters()]
         optimizer = SGHMC(head, lr=0.03, num_data=len(self.rows), temperature=0, seed=0)
         schedule = Schedule("cosine", self.recipe.steps)
+        parts = self.net, optimizer, self.batches("head"), self.loss, schedule
         for _ in train(
-            self.net,
-            optimizer,
-            self.batches("head"),
-            self.loss,
-            schedule,
+            *parts,
+            self.recipe,
             self.hardware,
+            self.work.checkpoint("head"),
             label="projection head",
         ):
             pass

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['outputs', 'ClassTask']
 
-# %% ../../nbs/training/classes.ipynb #0154c0cc
+# %% ../../nbs/training/classes.ipynb #fc4751b5
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -25,9 +25,9 @@ from ..models.hardware import Hardware
 from ..models.posterior import Samples, average
 from .recipe import Recipe
 from .task import Task
-from ..uncertainty import nll
+from ..uncertainty import fit_temperature, nll
 
-# %% ../../nbs/training/classes.ipynb #4811d219
+# %% ../../nbs/training/classes.ipynb #be030b59
 def outputs(
     net: Network, pictures: Sequence[Picture], recipe: Recipe, hardware: Hardware
 ) -> Tensor:
@@ -60,9 +60,10 @@ class ClassTask(Task):
 
     def prepare(self, splits: list[tuple[Indices, Indices]]) -> None:
         if self._width and self.recipe.head == "probe":
-            self._precision = probe.choose_precision(
+            chosen = probe.choose_precision(
                 self.features, self.data.strata, len(self.data.classes), splits
             )
+            self._precision = self.hardware.ranks.agreed(chosen)
 
     @property
     def head_precision(self) -> float | None:
@@ -83,7 +84,14 @@ class ClassTask(Task):
 
     def batches(self, rows: Indices, key: tuple[object, ...]) -> Batches:
         streamed = not self._crops.decoder.keeps
-        return Batches(self.data.subset(rows), self._crops, self.recipe.batch_size, key, streamed)
+        return Batches(
+            self.data.subset(rows),
+            self._crops,
+            self.recipe.batch_size,
+            key,
+            streamed,
+            self.hardware.ranks,
+        )
 
     def logits(self, net: Network, batch: Batch) -> Tensor:
         logits: Tensor = net(cut(batch[0], batch[1], self.recipe.image_size))
@@ -92,7 +100,7 @@ class ClassTask(Task):
     def loss(self, net: Network, batch: Batch) -> Tensor:
         return F.cross_entropy(self.logits(net, batch), batch[2])
 
-    def nll(self, samples: Samples, rows: Indices) -> float:
+    def scores(self, samples: Samples, rows: Indices) -> dict[str, float]:
         with seeded("placeholder"):
             net = self.backbone.network(nn.Linear(self._width, len(self.data.classes)))
         self.hardware.place(net)
@@ -100,4 +108,5 @@ class ClassTask(Task):
             self.data.subset(rows).pictures, self.recipe.image_size, self.recipe.test_crop
         )
         probs = torch.cat([probs for probs, _ in average(net, samples, views, self.hardware)])
-        return nll(probs.numpy(), self.data.strata[rows])
+        pair = probs.numpy(), self.data.strata[rows]
+        return {"nll": nll(*pair), "softmax_temperature": fit_temperature(*pair)}

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['Loss', 'BLOWN_UP', 'train']
 
-# %% ../../nbs/training/loop.ipynb #658a3674
+# %% ../../nbs/training/loop.ipynb #9dc2898b
 import math
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,16 +23,40 @@ from ..models.hardware import Hardware
 from ..rescale import Diverged
 from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
+from ..storage.checkpoint import Checkpoint
+from .recipe import Recipe
 
-# %% ../../nbs/training/loop.ipynb #90756f95
+# %% ../../nbs/training/loop.ipynb #bc800805
 Loss = Callable[[Network, Batch], Tensor]
 BLOWN_UP = 1e3  # times the first loss (or 1): such a run is lost, though it may never reach NaN
 
 
-def _diverged(step: int, optimizer: SGHMC) -> Diverged:
-    lr, temperature = optimizer.defaults["lr"], optimizer.defaults["temperature"]
-    also = f", or temperature (now {temperature:g})" if temperature else ""
-    return Diverged(f"Training diverged by step {step + 1}. Lower lr (now {lr:g}){also}.")
+class _Guard:
+    """Stops a run that has diverged."""
+
+    def __init__(self, net: Network, optimizer: SGHMC, hardware: Hardware) -> None:
+        self.net, self.optimizer, self.limit = net, optimizer, math.inf
+        # Reading a loss makes the host wait for a GPU, so there we look only now and then.
+        self.interval = 1 if hardware.device.type == "cpu" else 50
+
+    def _weights_are_finite(self) -> bool:
+        return bool(torch.stack([w.detach().sum() for w in self.net.parameters()]).isfinite().all())
+
+    def check(self, step: int, loss: Tensor, kept: bool) -> None:
+        if step == 0:
+            self.limit = BLOWN_UP * max(1.0, loss.item())
+        if not kept and step % self.interval:
+            return
+        if not loss.item() < self.limit or (kept and not self._weights_are_finite()):
+            lr, temperature = (self.optimizer.defaults[key] for key in ("lr", "temperature"))
+            also = f", or temperature (now {temperature:g})" if temperature else ""
+            raise Diverged(f"Training diverged by step {step + 1}. Lower lr (now {lr:g}){also}.")
+
+    def state_dict(self) -> float:
+        return self.limit
+
+    def load_state_dict(self, limit: float) -> None:
+        self.limit = limit
 
 
 def _follow(schedule: Schedule, step: int, optimizer: SGHMC) -> None:
@@ -38,46 +64,43 @@ def _follow(schedule: Schedule, step: int, optimizer: SGHMC) -> None:
         group["lr"] = group["peak_lr"] * schedule.rate(step)
         group["temperature"] = optimizer.defaults["temperature"] * schedule.noisy(step)
 
-
+# %% ../../nbs/training/loop.ipynb #8af12f64
 def train(
     net: Network,
     optimizer: SGHMC,
     batches: Batches,
     loss_of: Loss,
     schedule: Schedule,
+    recipe: Recipe,
     hardware: Hardware,
+    checkpoint: Checkpoint,
     *,
-    frozen_batchnorm: bool = True,
-    compile: bool = False,
-    label: str = "training",
-    start: int = 0,
+    label: str,
+    keeps: Any = None,
 ) -> Iterator[tuple[int, Tensor]]:
-    """Yield (step, its loss) after each step."""
-    steps, limit = range(start, schedule.steps), math.inf
-    # Reading a loss makes the host wait for a GPU, so there we look only now and then.
-    interval = 1 if hardware.device.type == "cpu" else 50
-    dead = batchnorm.DeadFilters(net.backbone)
+    """Yield (step, its loss) after each step. `keeps` is saved and restored with the rest."""
+    guard = _Guard(net, optimizer, hardware)
+    parts = {"net": net, "optimizer": optimizer, "guard": guard}
+    parts |= {} if keeps is None else {"kept": keeps}
+    steps = range(checkpoint.restore(parts), schedule.steps)
+    frozen = recipe.batchnorm == "frozen"
+    dead = batchnorm.DeadFilters(net, recipe.image_size) if frozen else None
+    loss_of = torch.compile(loss_of) if recipe.compile else loss_of
     loaded = track(batches.load(steps, hardware.device), len(steps), label)
-    for step, batch in zip(steps, loaded, strict=True):
-        net.train()
-        if frozen_batchnorm:
-            batchnorm.freeze(net.backbone)
-        _follow(schedule, step, optimizer)
-        optimizer.zero_grad()
-        with seeded(*batches.key, "dropout", step), hardware.autocast():
-            loss = loss_of(net, batch)
-        loss.backward()
-        dead.clear_gradients()
-        optimizer.step()
-        dead.restore()
-        if step == start:
-            dead.stop_watching()
-            limit = BLOWN_UP * max(1.0, loss.item())
-            loss_of = torch.compile(loss_of) if compile else loss_of
-        kept = step in schedule.sample_steps
-        if (kept or step % interval == 0) and not loss.item() < limit:
-            raise _diverged(step, optimizer)
-        if kept and not torch.stack([w.detach().sum() for w in net.parameters()]).isfinite().all():
-            raise _diverged(step, optimizer)
-        yield step, loss.detach()
+    with closing(checkpoint.saving(steps, parts)) as saving:
+        for step, batch in zip(saving, loaded, strict=True):
+            net.train()
+            if frozen:
+                batchnorm.freeze(net.backbone)
+            _follow(schedule, step, optimizer)
+            optimizer.zero_grad()
+            with seeded(*batches.own_key, "dropout", step), hardware.autocast():
+                loss = loss_of(net, batch)
+            loss.backward()
+            grads = [weight.grad for weight in net.parameters() if weight.grad is not None]
+            hardware.ranks.average([loss, *grads])
+            del grads  # or they would outlive `zero_grad`
+            dead.step(optimizer) if dead else optimizer.step()
+            guard.check(step, loss, kept=step in schedule.sample_steps)
+            yield step, loss.detach()
     optimizer.zero_grad()

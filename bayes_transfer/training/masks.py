@@ -138,7 +138,7 @@ def score_masks(net: Network, samples: Samples, data: ImageSet, hardware: Hardwa
         scores.add(probs, mask[tile.place])
     return scores
 
-# %% ../../nbs/training/masks.ipynb #4fa66968
+# %% ../../nbs/training/masks.ipynb #c0c931c5
 class MaskTask(Task):
     @cached_property
     def _crops(self) -> PairedCrops:
@@ -160,6 +160,7 @@ class MaskTask(Task):
             self.recipe.batch_size,
             key,
             not self._crops.decoder.keeps,
+            self.hardware.ranks,
         )
 
     def logits(self, net: Network, batch: Batch) -> Tensor:
@@ -170,11 +171,10 @@ class MaskTask(Task):
         total = F.cross_entropy(
             self.logits(net, batch), batch[1].long(), ignore_index=IGNORED, reduction="sum"
         )
-        return total / (batch[1] != IGNORED).sum().clamp_min(
-            1
-        )  # a batch may have no labelled pixel
+        labelled = (batch[1] != IGNORED).sum()
+        return total / labelled.clamp_min(1)  # a batch may have none
 
-    def nll(self, samples: Samples, rows: Indices) -> float:
+    def scores(self, samples: Samples, rows: Indices) -> dict[str, float]:
         return score_masks(
             self.network(rows, 0), samples, self.data.subset(rows), self.hardware
-        ).scores()["nll"]
+        ).scores()

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['TUNERS', 'Tuner', 'Marglik', 'MarglikPerLayer', 'Elbo']
 
-# %% ../../nbs/training/online.ipynb #c312d4ba
+# %% ../../nbs/training/online.ipynb #a471e043
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +23,11 @@ from ..sampling.binding import laid_out_like
 from ..sgmcmc import SGHMC
 from .task import Task
 
-# %% ../../nbs/training/online.ipynb #06acfcf8
+# %% ../../nbs/training/online.ipynb #ba34a664
 class Tuner:
     """Leaves the scale alone."""
+
+    numbers: tuple[str, ...] = ()  # the attributes that a checkpoint must hold
 
     def __init__(self, task: Task, net: Network, optimizer: SGHMC, batches: Batches) -> None:
         self.task, self.net, self.optimizer, self.batches = task, net, optimizer, batches
@@ -49,6 +52,15 @@ class Tuner:
     def after(self, step: int) -> None:
         pass
 
+    def state_dict(self) -> dict[str, Any]:
+        prior = self.optimizer.prior
+        return {"scales": prior and prior._scales} | {k: getattr(self, k) for k in self.numbers}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["scales"] and state["scales"] != self.prior._scales:
+            self.optimizer.prior = self.prior._with_scales(state["scales"])
+        vars(self).update({name: state[name] for name in self.numbers})
+
 # %% ../../nbs/training/online.ipynb #9475920f
 class Marglik(Tuner):
     """MacKay's update, with the Fisher of a few training batches for the curvature."""
@@ -72,9 +84,10 @@ class Marglik(Tuner):
 class MarglikPerLayer(Marglik):
     per_layer = True
 
-# %% ../../nbs/training/online.ipynb #e5ee646e
+# %% ../../nbs/training/online.ipynb #b1f55a7c
 class Elbo(Tuner):
     first_spread = 1e-4  # σ, the root of q's mean variance
+    numbers = ("tau", "scale", "velocity", "step")
 
     def __init__(self, task: Task, net: Network, optimizer: SGHMC, batches: Batches) -> None:
         super().__init__(task, net, optimizer, batches)

@@ -1,0 +1,35 @@
+"""One fit under torchrun. Each rank writes down what it saw and held after every step."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from helpers import TinyNet
+
+import bayes_transfer as bt
+from bayes_transfer.storage.files import digest
+from bayes_transfer.training.classes import ClassTask
+
+photos, folder = map(Path, sys.argv[1:])
+seen, real = [], ClassTask.loss
+
+
+def loss(self, net, batch):
+    seen.append([len(batch[0]), digest(batch[0]), digest(dict(net.named_parameters()))])
+    return real(self, net, batch)
+
+
+ClassTask.loss = loss
+options = {"image_size": 16, "steps": 8, "batch_size": 8, "device": "cpu", "lr": [0.001, 0.003]}
+model = bt.fit(
+    photos,
+    backbone=TinyNet(),
+    scale="marglik",
+    temperature=0.01,
+    distributed=True,
+    out=folder / "model",
+    **options,
+)
+result = {"seen": seen, "probs": model.predict(photos).probs.tolist()}
+(folder / f"{os.environ['RANK']}.json").write_text(json.dumps(result))
