@@ -109,7 +109,7 @@ class Fitter:
             extras["calibration"] = {"temperature": chosen["softmax_temperature"]}
         return Classifier(*parts, extras)
 
-# %% ../nbs/training/api.ipynb #f7af31c0
+# %% ../nbs/training/api.ipynb #39bab2ae
 def check_labels(images: ImageSet) -> None:
     if images.labels is None:
         raise ValueError(
@@ -148,7 +148,7 @@ def _default_recipe(task: str, images: ImageSet, backbone: Backbone) -> Recipe:
     if config.get("fixed_input_size"):
         size = config["input_size"][-1]
     elif task == "classification" and all(max(p.open().size) <= 32 for p in images.pictures[:10]):
-        size = 64
+        recipe, size = replace(recipe, test_crop=1.0), 64
     return replace(recipe, steps=steps, image_size=size)
 
 
@@ -184,7 +184,7 @@ def _method(name: str | None, inference: str, prior: GaussianPrior | None) -> Me
         raise ValueError(f"Method {name!r} samples. Set inference to 'sghmc' or 'sgld'.")
     return method
 
-# %% ../nbs/training/api.ipynb #86009fde
+# %% ../nbs/training/api.ipynb #7a38e1bd
 def fit(
     data: Any,
     *,
@@ -268,7 +268,7 @@ def fit(
     key = digest(start.behaviour(recipe.image_size), inputs, grouping, *how)
 
     with work.held():
-        if out is not None and work.ranks.agreed(fitted.key_in(out)) == key:
+        if out is not None and work.ranks.agreed(fitted.holds(Path(out).expanduser(), key)):
             log.info(f"{out} already holds this model")
             return load(
                 out, device=device, backbone=None if start.spec.architecture else start.module

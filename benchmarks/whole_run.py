@@ -24,6 +24,8 @@ from bayes_transfer.sgmcmc import DAMPING_PER_LR
 from bayes_transfer.training.recipe import METHODS, Recipe
 from benchmarks.common import as_distribution, flatten, noisy_sgd_step
 
+BICUBIC = transforms.InterpolationMode.BICUBIC
+
 
 def _outputs(
     net: nn.Module, images: ImageSet, view: transforms.Compose, device: torch.device
@@ -43,8 +45,8 @@ def _usual(
         transforms.ToTensor(),
         transforms.Normalize(study.backbone.spec.mean, study.backbone.spec.std),
     ]
-    view = transforms.Compose([transforms.Resize(size), transforms.CenterCrop(size), *finish])
-    crop = transforms.RandomResizedCrop(size, (recipe.crop_area, 1))
+    view = transforms.Compose([transforms.Resize(round(size / recipe.test_crop), BICUBIC), transforms.CenterCrop(size), *finish])
+    crop = transforms.RandomResizedCrop(size, (recipe.crop_area, 1), interpolation=BICUBIC)
     augment = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *finish])
     body = copy.deepcopy(study.backbone.module).to(device)
     head = probe.fit_head(

@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import torch
 from helpers import TinyNet
 
 import bayes_transfer as bt
@@ -31,5 +32,15 @@ model = bt.fit(
     out=folder / "model",
     **options,
 )
-result = {"seen": seen, "probs": model.predict(photos).probs.tolist()}
+
+# A loop of the user's own under DDP, where each rank has seeded torch differently.
+torch.manual_seed(int(os.environ["RANK"]))
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2))
+optimizer = bt.SGHMC(net.module.named_parameters(), bt.GaussianPrior.isotropic(net.module), num_data=5)
+for _ in range(3):
+    optimizer.zero_grad()
+    net(torch.randn(4, 3)).square().mean().backward()
+    optimizer.step()
+
+result = {"own": net.module.weight.tolist(), "seen": seen, "probs": model.predict(photos).probs.tolist()}
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(result))

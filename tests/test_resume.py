@@ -70,6 +70,15 @@ def test_a_truncated_checkpoint_costs_only_its_own_run(photos, tmp_path):
     assert found == wanted and left == total - 8
 
 
+@pytest.mark.parametrize(("case", "pattern"), [("elbo", "out/sample-*"), ("laplace", "out")])
+def test_a_damaged_result_is_made_again(case, pattern, photos, tmp_path):
+    first = finish(case, photos, tmp_path / "out")[1]
+    path = next(tmp_path.glob(pattern))
+    path.write_bytes(path.read_bytes()[:-9])
+    assert finish(case, photos, tmp_path / "out")[1] == first
+    assert finish(case, photos, tmp_path / "out")[1] == 0
+
+
 @pytest.fixture
 def file_limit():
     """Writes past the limit fail as they would on a full disk."""
@@ -112,6 +121,7 @@ def test_under_torchrun_the_ranks_see_different_images_and_keep_identical_weight
     )
     assert set(sizes) == {4} and not set(images) & set(other_images)
     assert weights == other_weights and len(set(weights)) > 30
+    assert first["own"] == second["own"]
     saved = bt.load(tmp_path / "model", backbone=TinyNet(), device="cpu").predict(photos / "train")
     assert first["probs"] == second["probs"] and np.allclose(saved.probs, first["probs"])
 

@@ -19,12 +19,11 @@ from .batches import Batch, Decoder, as_tensor
 from .pictures import Picture, Pixels
 from .sets import ImageSet, Indices
 
-# %% ../../nbs/data/augment.ipynb #0b6c06bd
+# %% ../../nbs/data/augment.ipynb #e240e30e
 def _canvas(picture: Picture, side: int) -> tuple[Pixels, float]:
     image = picture.open()
-    return np.array(
-        image.resize((side, side), Image.Resampling.BILINEAR)
-    ), image.width / image.height
+    pixels = np.array(image.resize((side, side), Image.Resampling.BICUBIC))
+    return pixels, image.width / image.height
 
 
 def random_crops(
@@ -47,7 +46,8 @@ def cut(canvases: Tensor, matrices: Tensor, size: int) -> Tensor:
     """The crops as floats from 0 to 255."""
     with torch.autocast(canvases.device.type, enabled=False):  # coordinates need float32
         grid = F.affine_grid(matrices, [len(canvases), 3, size, size], align_corners=False)
-        return F.grid_sample(canvases.float(), grid, padding_mode="reflection", align_corners=False)
+        mode = "bilinear" if canvases.is_mps else "bicubic"  # MPS may lack the second
+        return F.grid_sample(canvases.float(), grid, mode, "reflection", False).clamp_(0, 255)
 
 
 class Crops:

@@ -55,7 +55,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
 
-# %% ../../nbs/data/pictures.ipynb #563b3eda
+# %% ../../nbs/data/pictures.ipynb #643599c3
 @dataclass(frozen=True, eq=False)
 class Picture:
     """Where to find one image. `source` is a path, an image, or a Dataset with `index` into it."""
@@ -84,4 +84,4 @@ class Picture:
         image = self.open()
         half, (x, y) = crop * min(image.size) / 2, (image.width / 2, image.height / 2)
         box = (x - half, y - half, x + half, y + half)
-        return np.array(image.resize((size, size), Image.Resampling.BILINEAR, box))
+        return np.array(image.resize((size, size), Image.Resampling.BICUBIC, box))

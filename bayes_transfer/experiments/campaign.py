@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Campaign']
 
-# %% ../../nbs/experiments/campaign.ipynb #6cb599c7
+# %% ../../nbs/experiments/campaign.ipynb #f193594a
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -23,7 +24,7 @@ from .study import open_splits
 from ..models.backbones import open_backbone
 from ..storage import files
 
-# %% ../../nbs/experiments/campaign.ipynb #f9ca8411
+# %% ../../nbs/experiments/campaign.ipynb #76ca98f7
 def _can(fetch: Callable[[], object], optional: bool = True) -> bool:
     """What the user gave by path must open. What is fetched by name may be out of reach."""
     try:
@@ -74,13 +75,13 @@ class Campaign:
         """The arm, data set and need of each job that cannot run."""
         return [(job.arm, Path(job["dataset"]).name, need) for job, need in self.needs.items()]
 
-    def _record(self, key: str) -> Path:
-        return self.out / "runs" / f"{key}.json"
+    def _record(self, key: str) -> dict[str, Any] | None:
+        return files.read_if_whole(self.out / "runs" / f"{key}.json", "run")
 
     def missing(self) -> list[Job]:
         def done(job: Job, key: str) -> bool:
             weights = (files.cache_root() / "runs" / key / "model.json").exists()
-            return self._record(key).exists() and (weights or not job["keep_weights"])
+            return bool(self._record(key)) and (weights or not job["keep_weights"])
 
         return [job for job, keys in self.keys.items() if not all(done(job, key) for key in keys)]
 
@@ -99,11 +100,10 @@ class Campaign:
         Earlier rows stay for any experiment that this campaign leaves out or lacks the data for.
         """
         rows = [
-            Run(files.read_record(self._record(key), "run"), self.out).row
-            | {"experiment": job.experiment, "arm": job.arm}
+            Run(record, self.out).row | {"experiment": job.experiment, "arm": job.arm}
             for job, keys in self.keys.items()
             for key in keys
-            if job.variants and self._record(key).exists()
+            if job.variants and (record := self._record(key))
         ]
         if (path := self.out / "results.csv").exists():
             ours = {(job.experiment, job.arm, Path(job["dataset"]).name) for job in self.keys}

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..basics.checks import one_of
 
-# %% ../../nbs/experiments/parameters.ipynb #c614211c
+# %% ../../nbs/experiments/parameters.ipynb #7586b5f9
 def _assigned(cell: str) -> list[str]:
     nodes = ast.walk(ast.parse(cell))
     return [
@@ -28,6 +28,7 @@ def check_parameters(namespace: Mapping[str, Any]) -> None:
         if injected.startswith("# Parameters"):
             for name in _assigned(injected):
                 one_of("parameter", name, _assigned(declared))
+    warnings.filterwarnings("ignore", "IProgress not found")  # no bar here needs widgets
     # In a notebook a warning is a message to the reader, who has no use for a file and line.
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
 

@@ -22,7 +22,7 @@ from .records import Variant
 from .study import checked_methods, checked_seeds, checked_sizes
 from ..training.recipe import CLASSES_ONLY, METHODS
 
-# %% ../../nbs/experiments/plan.ipynb #a54dac1a
+# %% ../../nbs/experiments/plan.ipynb #8b9cca5e
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
 FOUR = ("cifar10", "pets", "flowers", "cifar100")
 MASKS = ("voc", "cityscapes")
@@ -135,10 +135,11 @@ class Plan:
 
     def _comparisons(self, dataset: str) -> Iterator[Job]:
         experiment = "segmentation" if dataset in MASKS else "methods"
+        changes = {"steps": 100} if dataset in MASKS and self.preset == "small" else {}
         for arm in self.arms:
             if arm != "resnet18" or dataset in ("cifar10", "cifar100"):  # for reliability alone
                 options, variants = (
-                    self._options(arm, dataset, {}),
+                    self._options(arm, dataset, changes),
                     tuple(self._variants(arm, dataset)),
                 )
                 sizes, seeds = self._cases(dataset)
@@ -147,7 +148,7 @@ class Plan:
 
     def _sweeps(self, dataset: str, first: bool) -> Iterator[Job]:
         paper, (sizes, seeds) = self.preset == "paper", self._cases(dataset)
-        changes = {} if paper else {"lr": 0.001, "variances": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]}
+        changes = sweeps.settings_for(self.preset)
         arm = "simclr" if paper and self.simclr else "supervised"
         ways = tuple(sweeps.rescalings(method="bnn_learned" if paper else "sgd_learned"))
         for seed in seeds:

@@ -14,7 +14,7 @@ from ..basics.checks import one_of, updated
 from ..priors.learn import SourceRecipe
 from ..training.recipe import Recipe
 
-# %% ../../nbs/experiments/presets.ipynb #d3ced084
+# %% ../../nbs/experiments/presets.ipynb #b6ec5ed8
 @dataclass(frozen=True)
 class Preset:
     backbone: str
@@ -49,10 +49,10 @@ _QUICK = Recipe(
     samples=1,
     head="probe",
     batchnorm="frozen",
-    crop_area=0.6,
+    crop_area=0.45,
     zoom=1.5,
     flip=True,
-    test_crop=1.0,
+    test_crop=224 / 256,
     val_fraction=0.2,
     mixed_precision=True,
     compile=False,
@@ -101,10 +101,9 @@ _PAPER = replace(
     head="new",
     batchnorm="train",
     crop_area=0.08,
-    test_crop=224 / 256,
 )
 
-# %% ../../nbs/experiments/presets.ipynb #75b49a22
+# %% ../../nbs/experiments/presets.ipynb #f8d3a1d2
 _PAPER_SIZES = {
     "cifar10": (10, 100, 1000, 10_000, 50_000),
     "cifar100": (10, 100, 1000, 10_000, 50_000),
@@ -123,11 +122,15 @@ def _classification(name: str, dataset: str) -> Preset:
         )
     size = {"cifar10": 64, "cifar100": 64, "digits": 32}.get(dataset, 112)
     recipe = replace(_QUICK, image_size=size, flip=dataset != "digits")
+    if size < 112:  # tiny images fill their frame
+        recipe = replace(recipe, test_crop=1.0, crop_area=0.6)
     source = replace(_QUICK_SOURCE, image_size=size)
     few = 10 if dataset in ("cifar10", "digits") else 5
     if name == "quick":
         return Preset(_RESNET18, recipe, source, per_class=(few,))
-    return Preset(_RESNET18, recipe, source, (0, 1, 2), per_class=(2, few))
+    return Preset(
+        _RESNET18, recipe, source, (0, 1, 2), per_class=(1 if dataset == "pets" else 2, few)
+    )
 
 
 def _segmentation(name: str, dataset: str) -> Preset:

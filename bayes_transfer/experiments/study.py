@@ -71,7 +71,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #4a52646c
+# %% ../../nbs/experiments/study.ipynb #809a935a
 class Study:
     """Checks the parameters and opens the data. `None` takes the preset's value."""
 
@@ -173,10 +173,11 @@ class Study:
     ) -> Run:
         """The record under `key`, made if it is missing, or if `weights` are wanted and missing."""
         folder, own = files.cache_root() / "runs" / key, self.out / "runs" / f"{key}.json"
-        known = [path for path in (folder / "run.json", own) if path.exists()]
-        if known and (not weights or (folder / fitted.INDEX).exists()):
+        record = files.read_if_whole(own, "run")
+        if record is None or weights:  # weights go with the cache's record
+            record = files.read_if_whole(folder / "run.json", "run")
+        if record and (not weights or (folder / fitted.INDEX).exists()):
             log.info("  already run")
-            record = files.read_record(known[0], "run")
         else:
             files.writable_folder(folder)
             record = make() | {"key": key}

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['SourceRecipe', 'Lesson', 'learn_prior']
 
-# %% ../../nbs/priors/learn.ipynb #e6509e98
+# %% ../../nbs/priors/learn.ipynb #e27c7d31
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from .loading import load_prior
 from .source import OBJECTIVES, Source
 from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
-from ..storage.files import PathLike, digest, writable_folder
+from ..storage.files import Damaged, PathLike, digest, writable_folder
 from ..storage.work import Work
 from ..swag import SWAG
 from ..training.loop import train
@@ -192,7 +193,7 @@ def _laplace(source: Source, names: list[str], recipe: SourceRecipe) -> Gaussian
     prior.info["held_out_loss"] = {"pretrained weights": _move_to(prior, source, recipe)}
     return prior
 
-# %% ../../nbs/priors/learn.ipynb #6a5599c5
+# %% ../../nbs/priors/learn.ipynb #0722422c
 @dataclass(frozen=True)
 class Lesson:
     """Everything that decides a learned prior."""
@@ -248,8 +249,9 @@ class Lesson:
             return self._learn(device, Work())
         work = Work(writable_folder(out.parent) / f".{self.key}", every)
         with work.held():
-            if out.exists() and (prior := load_prior(out)).info.get("key") == self.key:
-                return prior
+            with suppress(Damaged):
+                if out.exists() and (prior := load_prior(out)).info.get("key") == self.key:
+                    return prior
             prior = self._learn(device, work)
             prior.save(out)
             work.discard()

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from . import claims, curves, figures, schematics, tables
 from ..storage.files import write_text
 
-# %% ../../nbs/reports/paper.ipynb #d5a35b53
+# %% ../../nbs/reports/paper.ipynb #a38299dd
 DATASETS = ("cifar10", "cifar100", "flowers", "pets")
 FIRST_TABLE = {"supervised": 2, "resnet101": 6, "simclr": 10}
 ARM_NEEDS = {
@@ -188,7 +188,7 @@ class Paper:
             except Lacking as need:
                 lacking.append((name, str(need)))
                 for stale in self.out.glob(f"{name}.*"):
-                    stale.unlink()
+                    stale.unlink(missing_ok=True)
                 continue
             if isinstance(item, Figure):
                 figures.save(item, self.out / name)

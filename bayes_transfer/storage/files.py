@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'VERSIONS', 'data_root', 'cache_root', 'writable_folder', 'temporary_folder', 'atomic', 'write_text',
-           'stamp', 'check_stamp', 'damaged', 'write_record', 'read_record', 'write_tensors', 'read_tensors',
-           'read_torch', 'digest']
+           'stamp', 'check_stamp', 'Damaged', 'damaged', 'write_record', 'read_record', 'read_if_whole',
+           'write_tensors', 'read_tensors', 'read_torch', 'digest']
 
 # %% ../../nbs/storage/files.ipynb #0a89acc4
 import hashlib
@@ -93,7 +93,7 @@ def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
 
-# %% ../../nbs/storage/files.ipynb #0e062049
+# %% ../../nbs/storage/files.ipynb #921e5a37
 def stamp(kind: str) -> dict[str, Any]:
     return {"format": f"bayes_transfer.{kind}", "version": VERSIONS[kind]}
 
@@ -108,8 +108,12 @@ def check_stamp(header: Any, kind: str, path: Path) -> None:
         )
 
 
-def damaged(path: Path, cause: object) -> ValueError:
-    return ValueError(f"{path} is truncated or damaged ({cause}). Copy or download it again.")
+class Damaged(ValueError):
+    """A file of ours that is not whole."""
+
+
+def damaged(path: Path, cause: object) -> Damaged:
+    return Damaged(f"{path} is truncated or damaged ({cause}). Copy or download it again.")
 
 
 def write_record(path: Path, kind: str, content: Mapping[str, Any]) -> None:
@@ -123,6 +127,14 @@ def read_record(path: Path, kind: str) -> dict[str, Any]:
         raise damaged(path, error) from None
     check_stamp(record, kind, path)
     return record
+
+
+def read_if_whole(path: Path, kind: str) -> dict[str, Any] | None:
+    """For a record that can be made again."""
+    try:
+        return read_record(path, kind)
+    except (FileNotFoundError, Damaged):
+        return None
 
 # %% ../../nbs/storage/files.ipynb #5b2f94ae
 def write_tensors(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['locked', 'Work']
 
-# %% ../../nbs/storage/work.ipynb #4b9ceec7
+# %% ../../nbs/storage/work.ipynb #04754c14
 import math
 import shutil
 from collections.abc import Iterator
@@ -18,9 +18,9 @@ from filelock import FileLock, Timeout
 from ..basics.progress import log
 from ..basics.ranks import ALONE, Ranks
 from .checkpoint import Checkpoint
-from .files import read_record, temporary_folder, write_record
+from .files import read_if_whole, temporary_folder, write_record
 
-# %% ../../nbs/storage/work.ipynb #1d287ebe
+# %% ../../nbs/storage/work.ipynb #16ca1698
 @contextmanager
 def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     """Yield whether the lock was had. With `wait` it always is, in the end."""
@@ -60,8 +60,7 @@ class Work:
         return Checkpoint(path, self.every, self.ranks.leads)
 
     def recall(self, name: str) -> dict[str, Any] | None:
-        path = self.folder / f"{name}.json"
-        return self.ranks.agreed(read_record(path, "piece") if path.exists() else None)
+        return self.ranks.agreed(read_if_whole(self.folder / f"{name}.json", "piece"))
 
     def note(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
         if self.ranks.leads:

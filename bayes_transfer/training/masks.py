@@ -28,13 +28,13 @@ from .recipe import Recipe
 from .task import Task
 from ..uncertainty import BINS, TINY, bin_sums, ece
 
-# %% ../../nbs/training/masks.ipynb #21b0f735
+# %% ../../nbs/training/masks.ipynb #fc81d13e
 SEGMENTATION = Recipe(
     image_size=128,
     steps=200,
     batch_size=8,
     lr=(0.005,),
-    head_lr_factor=10,
+    head_lr_factor=20,
     schedule="polynomial",
     samples=1,
     head="new",

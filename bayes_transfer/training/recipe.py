@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..basics.checks import flag, number, one_of, whole
 from ..sampling.schedules import Schedule
 
-# %% ../../nbs/training/recipe.ipynb #21b87858
+# %% ../../nbs/training/recipe.ipynb #f3a3254e
 def numbers(what: str, given: Any, zero: bool = False) -> tuple[float, ...]:
     """One number or several, as a tuple."""
     values = (
@@ -46,7 +46,7 @@ class Recipe:
     crop_area: float = 0.6  # the smallest random crop, as a share of the image
     zoom: float = 1.5  # segmentation crops are scaled by 1/zoom to zoom
     flip: bool = True
-    test_crop: float = 1.0  # the share of the short side that prediction sees
+    test_crop: float = 0.875  # the share of the short side that prediction sees
     val_fraction: float = 0.2
     mixed_precision: bool = True  # where the hardware has bfloat16
     compile: bool = False
