@@ -28,7 +28,7 @@ from .training.masks import score_masks
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../nbs/05_segmentation.ipynb #fa7acb0e
+# %% ../nbs/05_segmentation.ipynb #dfd81d04
 @dataclass(frozen=True, eq=False)
 class MaskPredictions:
     """For each of `paths`, at its own size: positions in `classes`, and the entropy in nats."""
@@ -51,16 +51,15 @@ class Segmenter(Fitted):
         self._hardware.place(net)
         return net
 
-    def _labelled(self, data: Any) -> ImageSet:
-        images = open_masks(
-            data, "test", reading=Reading.restored(self.classes, self._extras["reading"])
-        )
+    def _labelled(self, data: Any, skip_unreadable: bool = False) -> ImageSet:
+        reading = Reading.restored(self.classes, self._extras["reading"])
+        images = self._as_trained(open_masks(data, "test", reading=reading), skip_unreadable)
         check_masks(images)
         return images
 
-    def predict(self, data: Any) -> MaskPredictions:
+    def predict(self, data: Any, *, skip_unreadable: bool = False) -> MaskPredictions:
         """For a file, a folder, a list, an array or a Dataset of images of any sizes."""
-        images = open_images(locate_images(data))
+        images = self._as_trained(open_images(locate_images(data)), skip_unreadable)
         found = MaskPredictions(self.classes, images.names, [], [])
         tiles = tile_probs(self._net, self._samples, images.pictures, self._hardware)
         for tile, probs in track(tiles, len(images), "predicting"):
@@ -71,9 +70,11 @@ class Segmenter(Fitted):
             found.uncertainty[-1][tile.place] = entropy(probs[None])[0].numpy()
         return found
 
-    def evaluate(self, data: Any) -> dict[str, Any]:
+    def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]:
         """mIoU, pixel accuracy, NLL a pixel, ECE, and under "iou" each class's IoU."""
-        scores = score_masks(self._net, self._samples, self._labelled(data), self._hardware)
+        scores = score_masks(
+            self._net, self._samples, self._labelled(data, skip_unreadable), self._hardware
+        )
         return {**scores.scores(), "iou": dict(zip(self.classes, scores.iou(), strict=True))}
 
     def plot(self, data: Any, count: int = 4) -> "Figure":

@@ -1,9 +1,9 @@
 """What the prior and the sampler add to a step of ResNet-50 at rank 5."""
 
 import copy
+import warnings
 from typing import Any
 
-import posteriors
 import timm
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ COPIES_MOVED = 2 * (4 + RANK) + 3
 
 
 def prior_and_update() -> dict[str, float]:
+    with warnings.catch_warnings(action="ignore"):  # it has pages of deprecations
+        import posteriors
     device = choose().device
     net = timm.create_model("resnet50", num_classes=0).to(device)
     prior, usual_net = synthetic_prior(net, RANK), copy.deepcopy(net)

@@ -45,7 +45,13 @@ def _usual(
         transforms.ToTensor(),
         transforms.Normalize(study.backbone.spec.mean, study.backbone.spec.std),
     ]
-    view = transforms.Compose([transforms.Resize(round(size / recipe.test_crop), BICUBIC), transforms.CenterCrop(size), *finish])
+    view = transforms.Compose(
+        [
+            transforms.Resize(round(size / recipe.test_crop), BICUBIC),
+            transforms.CenterCrop(size),
+            *finish,
+        ]
+    )
     crop = transforms.RandomResizedCrop(size, (recipe.crop_area, 1), interpolation=BICUBIC)
     augment = transforms.Compose([crop, transforms.RandomHorizontalFlip(), *finish])
     body = copy.deepcopy(study.backbone.module).to(device)

@@ -36,11 +36,17 @@ model = bt.fit(
 # A loop of the user's own under DDP, where each rank has seeded torch differently.
 torch.manual_seed(int(os.environ["RANK"]))
 net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 2))
-optimizer = bt.SGHMC(net.module.named_parameters(), bt.GaussianPrior.isotropic(net.module), num_data=5)
+optimizer = bt.SGHMC(
+    net.module.named_parameters(), bt.GaussianPrior.isotropic(net.module), num_data=5
+)
 for _ in range(3):
     optimizer.zero_grad()
     net(torch.randn(4, 3)).square().mean().backward()
     optimizer.step()
 
-result = {"own": net.module.weight.tolist(), "seen": seen, "probs": model.predict(photos).probs.tolist()}
+result = {
+    "own": net.module.weight.tolist(),
+    "seen": seen,
+    "probs": model.predict(photos).probs.tolist(),
+}
 (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(result))

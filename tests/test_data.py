@@ -47,7 +47,7 @@ def test_cifar10_1_downloads_in_its_authors_format(tmp_path, monkeypatch):
     monkeypatch.setattr(named, "CIFAR10_1", (tmp_path / "nowhere").as_uri())
     with pytest.raises(OSError, match="downloading it failed"):
         named.open_images("cifar10.1", "test")
-    assert not list((data_root() / "cifar10.1").iterdir())
+    assert not data_root().exists()
     monkeypatch.setattr(named, "CIFAR10_1", tmp_path.as_uri())
     found = named.open_images("cifar10.1", "test")
     assert found.classes[found.labels[13]] == "cat"

@@ -338,3 +338,14 @@ def test_a_verdict_is_a_paired_t_test():
         interval = stats.ttest_rel(other, base).confidence_interval()
         assert (gap["mean"] - gap["reach"], gap["mean"] + gap["reach"]) == pytest.approx(interval)
         assert claims.verdict(gap) == verdict
+
+
+def test_the_committed_records_are_found_by_the_present_plan(samples, tmp_path, monkeypatch):
+    """A change to what names a run would silently orphan hours of results."""
+    kept = Path(__file__).resolve().parents[1] / "outputs" / "small"
+    monkeypatch.setattr(named, "CIFAR10_1", tmp_path.as_uri())
+    campaign = Campaign(Plan("small", tmp_path, "cifar10").jobs(), tmp_path)
+    recorded = pd.read_csv(kept / "results.csv", dtype=str).query("dataset == 'cifar10'").run
+    assert len(recorded) > 50 and set(recorded) <= {
+        key for keys in campaign.keys.values() for key in keys
+    }

@@ -1,7 +1,12 @@
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from helpers import TinyNet, dense, flat, parameters_at, random_prior
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import MultivariateNormal
 
@@ -140,3 +145,25 @@ def test_batchnorm_statistics_go_with_the_centre():
         swag.collect()
     assert torch.equal(swag.prior().buffers["bn.running_var"], net.bn.running_var)
     assert torch.equal(swag.prior("pretrained").buffers["bn.running_var"], torch.ones(8))
+
+
+@settings(derandomize=True, deadline=None, max_examples=30, database=None)
+@given(
+    shapes=st.dictionaries(
+        st.text(min_size=1, max_size=8),
+        st.lists(st.integers(1, 3), max_size=3).map(tuple),
+        min_size=1,
+        max_size=3,
+    ),
+    rank=st.integers(0, 3),
+    scale=st.floats(1e-8, 1e8),
+    lost=st.integers(1, 100),
+)
+def test_any_prior_survives_its_file_and_no_truncated_file_opens(shapes, rank, scale, lost):
+    prior = random_prior(shapes, rank).rescale(scale)
+    with tempfile.TemporaryDirectory() as folder:
+        prior.save(path := Path(folder) / "p.safetensors")
+        assert bt.load_prior(path).fingerprint == prior.fingerprint
+        path.with_name("cut").write_bytes(path.read_bytes()[:-lost])
+        with pytest.raises(ValueError, match="truncated"):
+            bt.load_prior(path.with_name("cut"))

@@ -84,14 +84,14 @@ class Batches(Dataset[Batch]):
         for batch in loader:
             yield tuple(part.to(device, non_blocking=True) for part in batch)
 
-# %% ../../nbs/data/batches.ipynb #9e0be9be
+# %% ../../nbs/data/batches.ipynb #c9da2d0d
 def as_tensor(images: Sequence[Any]) -> Tensor:
     """Height × width × 3 arrays as one uint8 batch, channels last in memory."""
     return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
 
 
 def centre_batches(
-    pictures: Sequence[Picture], size: int, crop: float, batch_size: int = 32
+    pictures: Sequence[Picture], size: int, crop: float | None, batch_size: int = 32
 ) -> Iterator[Tensor]:
     """Test-time views, in order. Files are decoded in threads."""
     files = all(isinstance(picture.source, Path) for picture in pictures)

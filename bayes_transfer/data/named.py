@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'download', 'pets_list', 'split_path', 'is_name', 'open_images',
            'has_validation']
 
-# %% ../../nbs/data/named.ipynb #f5486b40
+# %% ../../nbs/data/named.ipynb #692ac868
 import os
 import socket
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from scipy.io import loadmat
 from torchvision import datasets
 
 from ..basics.checks import one_of
-from . import sets
+from . import sets, tables
 from .sets import ImageSet
 from ..storage.files import atomic, data_root
 
@@ -117,7 +117,7 @@ def _cifar10_1(split: str) -> ImageSet:
         arrays.append(np.load(path, allow_pickle=False))
     return sets.from_arrays("cifar10.1", arrays[0], arrays[1], CIFAR10_CLASSES)
 
-# %% ../../nbs/data/named.ipynb #9f37ce11
+# %% ../../nbs/data/named.ipynb #28bc0636
 NAMED: dict[str, Callable[[str], ImageSet]] = {
     "cifar10": partial(_cifar, "cifar10"),
     "cifar100": partial(_cifar, "cifar100"),
@@ -129,8 +129,14 @@ NAMED: dict[str, Callable[[str], ImageSet]] = {
 
 
 def split_path(root: Path, split: str) -> Path | None:
-    """`root/split` or `root/split.npz`, if there is one."""
-    return next((p for p in (root / split, root / f"{split}.npz") if p.exists()), None)
+    """A folder, `.npz` or table in `root` that is named for the split, in any usual spelling."""
+    entries = sorted(root.iterdir()) if root.is_dir() else []
+    named_so = [p for p in entries if sets.SPLITS.get(sets.folded(p.stem)) == split]
+    folders = [p for p in named_so if p.is_dir() and not p.suffix]
+    files = [p for p in named_so if p.suffix.lower() in (".npz", *tables.SUFFIXES - {".txt"})]
+    # A table labels a folder of loose images, and a folder of class folders labels itself.
+    sorted_out = [p for p in folders if any(inner.is_dir() for inner in p.iterdir())]
+    return next(iter(sorted_out + files + folders), None)
 
 
 def is_name(data: Any) -> bool:
@@ -151,7 +157,9 @@ def _from_path(path: Path, split: str | None) -> ImageSet:
         path = inner
     if path.is_dir():
         return sets.from_folder(path)
-    return sets.from_npz(path) if path.suffix == ".npz" else sets.from_arrays(str(path), [path])
+    if (suffix := path.suffix.lower()) in tables.SUFFIXES:
+        return tables.from_table(path, split)
+    return sets.from_npz(path) if suffix == ".npz" else sets.from_arrays(str(path), [path])
 
 
 def open_images(data: Any, split: str | None = None) -> ImageSet:
@@ -167,7 +175,7 @@ def open_images(data: Any, split: str | None = None) -> ImageSet:
         images = sets.from_memory(data)
     if not len(images):
         raise ValueError(
-            f"{images.name} holds no images. Files must end in {', '.join(sorted(sets.SUFFIXES))}."
+            f"{images.name} holds no images. Give JPEG, PNG, TIFF or another common format."
         )
     return images
 
@@ -176,5 +184,8 @@ def has_validation(data: Any) -> bool:
     """Whether `data` comes with a validation split of its own."""
     if is_name(data):
         return bool(data == "flowers")
-    is_path = isinstance(data, str | os.PathLike)
-    return is_path and all(split_path(Path(data).expanduser(), split) for split in ("train", "val"))
+    if not isinstance(data, str | os.PathLike):
+        return False
+    if (path := Path(data).expanduser()).suffix.lower() in tables.SUFFIXES and path.is_file():
+        return tables.has_split(path, "val")
+    return all(split_path(path, split) for split in ("train", "val"))

@@ -22,7 +22,7 @@ from .records import Variant
 from .study import checked_methods, checked_seeds, checked_sizes
 from ..training.recipe import CLASSES_ONLY, METHODS
 
-# %% ../../nbs/experiments/plan.ipynb #8b9cca5e
+# %% ../../nbs/experiments/plan.ipynb #725bd2a4
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
 FOUR = ("cifar10", "pets", "flowers", "cifar100")
 MASKS = ("voc", "cityscapes")
@@ -135,11 +135,10 @@ class Plan:
 
     def _comparisons(self, dataset: str) -> Iterator[Job]:
         experiment = "segmentation" if dataset in MASKS else "methods"
-        changes = {"steps": 100} if dataset in MASKS and self.preset == "small" else {}
         for arm in self.arms:
             if arm != "resnet18" or dataset in ("cifar10", "cifar100"):  # for reliability alone
                 options, variants = (
-                    self._options(arm, dataset, changes),
+                    self._options(arm, dataset, {}),
                     tuple(self._variants(arm, dataset)),
                 )
                 sizes, seeds = self._cases(dataset)

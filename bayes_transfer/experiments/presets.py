@@ -103,7 +103,7 @@ _PAPER = replace(
     crop_area=0.08,
 )
 
-# %% ../../nbs/experiments/presets.ipynb #f8d3a1d2
+# %% ../../nbs/experiments/presets.ipynb #c0f33265
 _PAPER_SIZES = {
     "cifar10": (10, 100, 1000, 10_000, 50_000),
     "cifar100": (10, 100, 1000, 10_000, 50_000),
@@ -124,13 +124,13 @@ def _classification(name: str, dataset: str) -> Preset:
     recipe = replace(_QUICK, image_size=size, flip=dataset != "digits")
     if size < 112:  # tiny images fill their frame
         recipe = replace(recipe, test_crop=1.0, crop_area=0.6)
-    source = replace(_QUICK_SOURCE, image_size=size)
+    # Much below 112 px the pretrained network fails at its source task, and SWAG would measure its
+    # drift. Digits, the demo, trades that for speed.
+    source = replace(_QUICK_SOURCE, image_size=32) if dataset == "digits" else _QUICK_SOURCE
     few = 10 if dataset in ("cifar10", "digits") else 5
     if name == "quick":
         return Preset(_RESNET18, recipe, source, per_class=(few,))
-    return Preset(
-        _RESNET18, recipe, source, (0, 1, 2), per_class=(1 if dataset == "pets" else 2, few)
-    )
+    return Preset(_RESNET18, recipe, source, (0, 1, 2), per_class=(2, few))
 
 
 def _segmentation(name: str, dataset: str) -> Preset:
@@ -146,7 +146,7 @@ def _segmentation(name: str, dataset: str) -> Preset:
             sampler="sgld",
             checkpoint_every=600,
         )
-    own = {"image_size": 128, "steps": 200, "batch_size": 8, "lr": 0.005, "head_lr_factor": 20}
+    own = {"image_size": 128, "steps": 180, "batch_size": 8, "lr": 0.005, "head_lr_factor": 20}
     recipe = updated(_QUICK, shared | own)
     return Preset(_RESNET18, recipe, _QUICK_SOURCE, scale="elbo", sampler="sgld")
 

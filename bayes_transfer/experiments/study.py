@@ -71,7 +71,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #809a935a
+# %% ../../nbs/experiments/study.ipynb #b1924914
 class Study:
     """Checks the parameters and opens the data. `None` takes the preset's value."""
 
@@ -165,7 +165,7 @@ class Study:
             part and part.fingerprint
             for part in (train, val, self.test, self.shifted, self.backbone)
         ]
-        how = asdict(variant), self._scale(variant), self.preset.sampler, asdict(self.recipe)
+        how = asdict(variant), self._scale(variant), self.preset.sampler, self.recipe.identity
         return files.digest(inputs, self.priors.key(variant, train), *how, seed)
 
     def remembered(
@@ -257,5 +257,5 @@ class Study:
         return runs
 
     def write(self, frame: pd.DataFrame, name: str) -> pd.DataFrame:
-        files.write_text(self.out / f"{name}.csv", frame.to_csv(index=False, float_format="%.6g"))
+        files.write_text(self.out / f"{name}.csv", files.as_csv(frame))
         return frame

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['INDEX', 'model_folder', 'Fitted', 'read_index', 'holds', 'read_samples']
 
-# %% ../../nbs/models/fitted.ipynb #0ac47cc6
+# %% ../../nbs/models/fitted.ipynb #76b85e93
 import hashlib
 import re
 import shutil
@@ -14,6 +14,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..data.deep import Decoding
+from ..data.sets import ImageSet
 from .backbones import Backbone
 from .hardware import Hardware
 from .posterior import Samples
@@ -28,7 +30,7 @@ from bayes_transfer.storage.files import (
 )
 from ..training.recipe import Recipe
 
-# %% ../../nbs/models/fitted.ipynb #602fba7d
+# %% ../../nbs/models/fitted.ipynb #908f7e4e
 INDEX = "model.json"
 _SAMPLE = re.compile(r"sample-[0-9a-f]{16}\.safetensors")
 
@@ -58,6 +60,11 @@ class Fitted:
     _samples: Samples
     _hardware: Hardware
     _extras: dict[str, Any] = field(default_factory=dict)  # what the task stores besides
+
+    def _as_trained(self, images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
+        """Read with the window and the channels of the training images."""
+        images = images.decoded_by(Decoding.of(**self._extras.get("decoding", {})))
+        return images.subset(images.check_readable(True)) if skip_unreadable else images
 
     def save(self, path: PathLike) -> None:
         """Write the model to a folder, replacing any model there."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHUNK', 'Integers', 'project', 'update']
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #31af6f9b
+# %% ../../nbs/sampling/fused_cpu.ipynb #eba3ed51
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,13 +13,15 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy import float32
 from numpy.typing import NDArray
 from torch import Tensor
 
 from . import tables
-from .noise import BLOCK, Floats, compiled, fill_block
+from .noise import BLOCK, STAGES, Floats, compiled, fill_stage
 from .step import Term
 
 # %% ../../nbs/sampling/fused_cpu.ipynb #56f06a65
@@ -42,7 +44,29 @@ def _at(address: int, start: int, absent: Any) -> Any:
     """A pointer to element `start` of a tensor, or to the stand-in for an absent one."""
     return _pointer(address + 4 * start if address else absent)
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #812f6c5f
+# %% ../../nbs/sampling/fused_cpu.ipynb #1e52d7d9
+def _to_prefetch(typing_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, word = cgutils.voidptr_t, cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(fetch, [builder.inttoptr(arguments[0], pointer), word(0), word(2), word(1)])
+        return context.get_dummy_value()
+
+    return numba.void(address), emit
+
+
+_prefetch = intrinsic(_to_prefetch)  # only a hint, so an address past the end does no harm
+
+
+@compiled
+def _fetch(address: int, start: int) -> None:
+    """One stage's share of a tensor, a cache line at a time."""
+    if address:
+        for offset in range(0, BLOCK // STAGES, 16):
+            _prefetch(address + 4 * (start + offset))
+
+# %% ../../nbs/sampling/fused_cpu.ipynb #5bd5226f
 @compiled
 def _project(
     chunks: Integers,
@@ -71,7 +95,7 @@ def _project(
                     total += f[i] * x[i]
                 out[chunk, k] += np.float64(total) * factor_scale  # float32 only within a block
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #1aa957cd
+# %% ../../nbs/sampling/fused_cpu.ipynb #9ef8dc89
 @compiled
 def _update(
     chunks: Integers,
@@ -93,8 +117,13 @@ def _update(
         old, new = (lookahead, float32(1)) if lookahead else (float32(1), float32(0))
         for start in range(begin, min(begin + CHUNK, size), BLOCK):
             n = min(BLOCK, size - start)
-            if noise:
-                fill_block(xi, key, stream, start // BLOCK)
+            for stage in range(STAGES if noise else 0):
+                ahead = start + stage * (BLOCK // STAGES)
+                for address in (weight, grad, momentum, mean, variance):
+                    _fetch(address, ahead)
+                for k in range(shared.shape[1]):
+                    _fetch(factor, k * size + ahead)
+                fill_stage(xi, key, stream, start // BLOCK, stage)
             low_rank[:] = 0
             for k in range(shared.shape[1] if factor else 0):
                 f = _at(factor, k * size + start, 0)

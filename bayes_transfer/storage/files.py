@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'VERSIONS', 'data_root', 'cache_root', 'writable_folder', 'temporary_folder', 'atomic', 'write_text',
-           'stamp', 'check_stamp', 'Damaged', 'damaged', 'write_record', 'read_record', 'read_if_whole',
+           'as_csv', 'stamp', 'check_stamp', 'Damaged', 'damaged', 'write_record', 'read_record', 'read_if_whole',
            'write_tensors', 'read_tensors', 'read_torch', 'digest']
 
 # %% ../../nbs/storage/files.ipynb #0a89acc4
@@ -92,6 +92,19 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", newline="")
+
+# %% ../../nbs/storage/files.ipynb #9f2b53aa
+def as_csv(frame: Any) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, and lists get a |."""
+
+    def inert(value: Any) -> Any:
+        value = "|".join(map(str, value)) if isinstance(value, list) else value
+        risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{value}" if risky else value
+
+    texts = {name: frame[name].map(inert) for name in frame.select_dtypes(exclude="number")}
+    safe = frame.assign(**texts).rename(columns=inert)
+    return str(safe.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
 # %% ../../nbs/storage/files.ipynb #921e5a37
 def stamp(kind: str) -> dict[str, Any]:

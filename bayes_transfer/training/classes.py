@@ -27,7 +27,7 @@ from .recipe import Recipe
 from .task import Task
 from ..uncertainty import fit_temperature, nll
 
-# %% ../../nbs/training/classes.ipynb #be030b59
+# %% ../../nbs/training/classes.ipynb #5e4a9a70
 def outputs(
     net: Network, pictures: Sequence[Picture], recipe: Recipe, hardware: Hardware
 ) -> Tensor:
@@ -50,9 +50,8 @@ class ClassTask(Task):
 
     @cached_property
     def _crops(self) -> Crops:
-        return Crops(
-            len(self.data), self.recipe.image_size, self.recipe.crop_area, self.recipe.flip
-        )
+        r = self.recipe
+        return Crops(len(self.data), r.image_size, r.crop_area, r.flip, r.rotate)
 
     @cached_property
     def _width(self) -> int:

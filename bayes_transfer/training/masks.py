@@ -28,7 +28,7 @@ from .recipe import Recipe
 from .task import Task
 from ..uncertainty import BINS, TINY, bin_sums, ece
 
-# %% ../../nbs/training/masks.ipynb #fc81d13e
+# %% ../../nbs/training/masks.ipynb #d638a93e
 SEGMENTATION = Recipe(
     image_size=128,
     steps=200,
@@ -64,11 +64,9 @@ def random_crop(
         image.resize((width, height), Image.Resampling.BILINEAR, box)
     )
     classes[:height, :width] = np.array(mask.resize((width, height), Image.Resampling.NEAREST, box))
-    return (
-        (pixels[:, ::-1], classes[:, ::-1])
-        if recipe.flip and rng.random() < 0.5
-        else (pixels, classes)
-    )
+    across = -1 if recipe.flip and rng.random() < 0.5 else 1
+    turns = int(rng.integers(4)) if recipe.rotate else 0
+    return np.rot90(pixels[:, ::across], turns), np.rot90(classes[:, ::across], turns)
 
 
 class PairedCrops:

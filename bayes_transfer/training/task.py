@@ -20,11 +20,11 @@ from ..models.posterior import Samples
 from ..storage.files import digest
 from .recipe import Recipe
 
-# %% ../../nbs/training/task.ipynb #7547e93b
+# %% ../../nbs/training/task.ipynb #86fb0191
 def task_fingerprint(backbone: Backbone, recipe: Recipe, data: ImageSet, seed: int) -> str:
     """What all of a task's chains share. The grids only decide which chains are run."""
     grids = ("lr", "weight_decay", "temperature", "variances", "chains", "val_fraction")
-    settings = {name: value for name, value in vars(recipe).items() if name not in grids}
+    settings = {name: value for name, value in recipe.identity.items() if name not in grids}
     return digest(backbone.behaviour(recipe.image_size), settings, data.fingerprint, seed)
 
 

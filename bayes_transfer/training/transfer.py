@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOW_RANK_RATIOS', 'FIRST_VARIANCE', 'rounded', 'Choice', 'Transfer']
 
-# %% ../../nbs/training/transfer.ipynb #2f65f9e0
+# %% ../../nbs/training/transfer.ipynb #d634fc2c
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,9 +17,8 @@ import numpy as np
 
 from ..basics.checks import listing
 from ..basics.progress import log
-from ..basics.seeds import derive
 from ..data.sets import Indices
-from ..data.splits import hold_out
+from ..data.splits import folds
 from ..models.posterior import Samples
 from ..prior import GaussianPrior
 from ..rescale import grid_search
@@ -29,7 +28,7 @@ from .online import TUNERS
 from .recipe import Method, Scale
 from .task import Task
 
-# %% ../../nbs/training/transfer.ipynb #7824b6d0
+# %% ../../nbs/training/transfer.ipynb #a079b4b7
 LOW_RANK_RATIOS = (0.01, 0.1, 1.0, 10.0, 100.0)
 FIRST_VARIANCE = 1e-3  # where the marginal likelihood starts
 
@@ -60,10 +59,8 @@ class Transfer:
             splits = [(self.rows[:-given_val], self.rows[-given_val:])]
         else:
             # A small validation set is noisy, so what is cheap to fit gets several.
-            seeds = [derive(task.seed, i) for i in range(5 if len(self.rows) < 2000 else 1)]
-            splits = [
-                hold_out(task.data.strata, groups, self.recipe.val_fraction, seed) for seed in seeds
-            ]
+            count = 5 if len(self.rows) < 2000 else 1
+            splits = folds(task.data.strata, groups, self.recipe.val_fraction, task.seed, count)
         self.train, self.val = splits[0]
         if not given_val:
             self._note_what_validation_lacks()
