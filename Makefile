@@ -21,7 +21,7 @@ demo: install
 	$(BIN)/papermill nbs/04_classification.ipynb outputs/digits/04_classification.ipynb --log-output -p dataset digits
 
 test: lint check-export notebooks
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .

@@ -16,7 +16,6 @@ import torch
 from helpers import TinyNet
 
 import bayes_transfer as bt
-import bayes_transfer.api
 from bayes_transfer.data.batches import Batches
 
 FIT = {"image_size": 16, "steps": 8, "batch_size": 8, "device": "cpu", "lr": [0.001, 0.003]}
@@ -75,6 +74,6 @@ def live(case, photos, out, name, step, every):
 
 
 if __name__ == "__main__":
-    assert bayes_transfer.api and bt.learn_prior  # loaded once, before the forks
+    run(*sys.argv[1:3], None)  # loads the libraries and kernels once, before the forks
     lives = [sys.argv[i : i + 3] for i in range(4, len(sys.argv), 3)]
     print([live(*sys.argv[1:4], *life) for life in lives])

@@ -58,12 +58,12 @@ The method is that of Shwartz-Ziv et al., "Pre-Train Your Loss" (NeurIPS 2022). 
 from a pretrained network and from source images, and their terms apply to it.
 """
 
-# %% ../../nbs/priors/describe.ipynb #a6261e85
+# %% ../../nbs/priors/describe.ipynb #5f2e0f3d
 def picture(variance: Mapping[str, Tensor], spectrum: Tensor, mean_variance: float) -> "Figure":
     """Variances by tensor, and the low-rank part's eigenvalues."""
     from bayes_transfer.reports.figures import panels  # the maths loads without matplotlib
 
-    figure, (layers, directions) = panels(2)
+    figure, (layers, *rest) = panels(2 if len(spectrum) else 1)
     low, median, high = np.transpose(
         [np.percentile(v.detach().cpu().double().numpy(), [5, 50, 95]) for v in variance.values()]
     )
@@ -74,11 +74,13 @@ def picture(variance: Mapping[str, Tensor], spectrum: Tensor, mean_variance: flo
     )
     layers.set_ylim(bottom=max(layers.get_ylim()[0], mean_variance * 1e-6))  # dead weights reach 0
     layers.legend()
-    ranks = range(1, len(spectrum) + 1)
+    if not rest:
+        return figure
+    directions, ranks = rest[0], range(1, len(spectrum) + 1)
     directions.semilogy(ranks, spectrum, "o", label="low-rank directions")
     directions.axhline(
         mean_variance, color="grey", linestyle="--", label="mean variance of a weight"
     )
     directions.set(xlabel="direction", ylabel="variance along it", title="Spectrum", xticks=ranks)
-    directions.legend()
+    directions.legend(loc="lower left", bbox_to_anchor=(0, 0.08))
     return figure

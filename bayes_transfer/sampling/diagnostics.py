@@ -86,7 +86,7 @@ def effective_size(draws: Array) -> Array:
     result: Array = chains * n / np.maximum(time, 1)
     return result
 
-# %% ../../nbs/sampling/diagnostics.ipynb #c44e2114
+# %% ../../nbs/sampling/diagnostics.ipynb #088c12d3
 def _loss_findings(losses: Array) -> list[str]:
     early, late = losses[: len(losses) // 4 + 1].mean(), losses[-len(losses) // 4 :].mean()
     if np.isfinite(losses).all() and late <= early + max(abs(early), 0.5):
@@ -101,7 +101,7 @@ def _temperature_findings(readings: Sequence[dict[str, float]], target: float) -
         if ratio > 1.5:
             findings.append(
                 f"The {kind} temperature is {ratio:.2g} times the target: the chain runs too hot. "
-                "Lower lr or use larger batches, and check that the loss is a mean."
+                "Lower lr, or use larger batches."
             )
         elif ratio < 1 / 1.5:
             findings.append(
