@@ -47,7 +47,7 @@ def _usual(
     ]
     view = transforms.Compose(
         [
-            transforms.Resize(round(size / recipe.test_crop), BICUBIC),
+            transforms.Resize(round(size / (recipe.test_crop or 1)), BICUBIC),
             transforms.CenterCrop(size),
             *finish,
         ]

@@ -20,7 +20,7 @@ from PIL import Image
 
 from ..basics.checks import whole
 
-# %% ../../nbs/data/deep.ipynb #d0897773
+# %% ../../nbs/data/deep.ipynb #eb610fd9
 Array = NDArray[Any]
 MOST_PIXELS, MOST_BYTES = 160_000_000, 2 * 10**9
 # What decoders raise. imagecodecs' own errors are RuntimeErrors.
@@ -56,7 +56,7 @@ def _tiff(path: Path) -> Array | None:
         usual = colours == {"RGB": 3, "YCBCR": 3, "SEPARATED": 4}.get(page.photometric.name, 1)
         if page.bitspersample <= 8 and single and usual:
             return None
-        array = series.asarray()
+        array: Array = series.asarray()
         rows, columns = series.axes.index("Y"), series.axes.index("X")
         array = np.moveaxis(array, (rows, columns), (0, 1))
         array = array.reshape(*array.shape[:2], -1)
@@ -76,7 +76,7 @@ def read(path: Path) -> Array | None:
     array: Array = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
     return array[..., : 3 if array.shape[2] > 2 else 1]
 
-# %% ../../nbs/data/deep.ipynb #33bf1011
+# %% ../../nbs/data/deep.ipynb #29f32bdb
 def _is_widened(array: Array) -> bool:
     return array.dtype == np.uint16 and not ((array % 257).any() and (array % 256).any())
 
@@ -105,7 +105,7 @@ class Decoding:
             if len(channels) not in (1, 3):
                 raise ValueError("Give one channel for grey, or three for red, green and blue.")
         return cls(
-            window and (window[0], window[1]) or None, channels and tuple(map(int, channels))
+            (window[0], window[1]) if window else None, channels and tuple(map(int, channels))
         )
 
     def _chosen(self, array: Array) -> Array:

@@ -28,7 +28,7 @@ from .online import TUNERS
 from .recipe import Method, Scale
 from .task import Task
 
-# %% ../../nbs/training/transfer.ipynb #a079b4b7
+# %% ../../nbs/training/transfer.ipynb #b902b403
 LOW_RANK_RATIOS = (0.01, 0.1, 1.0, 10.0, 100.0)
 FIRST_VARIANCE = 1e-3  # where the marginal likelihood starts
 
@@ -148,6 +148,9 @@ class Transfer:
             return self._search(
                 one, "low-rank ratio", ratios, lambda x: one.point if x == 1 else scaled(best, x)
             )
+        if scale == "auto":
+            learned = prior.info.get("method") != "isotropic"
+            scale = "marglik" if learned and self.task.data.masks is None else "elbo"
         return self._learn_scale(rate, prior, scale)
 
     def _choose(
