@@ -288,7 +288,8 @@ def test_a_feature_map_module_and_two_classes(tiny):
     images, labels = colour_images(8, 0)
     data = images[labels != "red"], labels[labels != "red"]
     model = bt.fit(data, **tiny | {"backbone": nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU())})
-    assert model.evaluate(data)["error"] == 0
+    with pytest.warns(UserWarning, match="trained on"):
+        assert model.evaluate(data)["error"] == 0
 
 
 def test_subsets_are_seeded_nested_and_even():

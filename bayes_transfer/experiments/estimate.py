@@ -63,7 +63,7 @@ def _chains(variant: Variant, preset: Preset) -> set[tuple[object, ...]]:
 def count_runs(variants: Sequence[Variant], preset: Preset) -> int:
     return len({run for variant in variants for run in _chains(variant, preset)})
 
-# %% ../../nbs/experiments/estimate.ipynb #ead1ff20
+# %% ../../nbs/experiments/estimate.ipynb #e0489e84
 @cache
 def _trial(architecture: str, task: str, size: int, device: str) -> tuple[float, int]:
     """Seconds of training for one image, and the bytes of one set of weights."""
@@ -74,7 +74,7 @@ def _trial(architecture: str, task: str, size: int, device: str) -> tuple[float,
     optimizer = SGHMC(
         net.backbone.named_parameters(), GaussianPrior.isotropic(net.backbone), 1e-6, num_data=1
     )
-    count = max(2, min(16, 500_000 // size**2)) * (1 if machine.device.type == "cpu" else 4)
+    count = 8 if machine.device.type == "cpu" else 128
     pixels, times = 255 * torch.rand(count, 3, size, size, device=machine.device), []
     for _ in range(3):
         start = time.perf_counter()
@@ -94,7 +94,9 @@ def _cost(job: Job) -> dict[str, object]:
     )
     name = (job["backbone"] or preset.backbone).split(".")[0]
     architecture = name if timm.is_model(name) else "resnet50"  # a guess, for a checkpoint
-    each, weights = _trial(architecture, job["task"], recipe.image_size, job["device"])
+    side = min(recipe.image_size, 112)  # a trial at full size would take minutes on a CPU
+    each, weights = _trial(architecture, job["task"], side, job["device"])
+    each *= (recipe.image_size / side) ** 2
     runs, methods = count_runs(job.variants, preset), [METHODS[v.method] for v in job.variants]
     samples = sum(
         (recipe.chains if m.many_chains else 1) * (recipe.samples if m.samples else 1)

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['PAPER', 'REPLICATION', 'PER_CLASS', 'paper', 'replication', 'with_error', 'ours', 'beside', 'markdown', 'save']
 
-# %% ../../nbs/reports/tables.ipynb #e10d6f25
+# %% ../../nbs/reports/tables.ipynb #a7c3c66c
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ..storage.files import write_text
 from ..training.recipe import METHODS
 
-# %% ../../nbs/reports/tables.ipynb #e1eabecd
+# %% ../../nbs/reports/tables.ipynb #82331bea
 PAPER, REPLICATION = "Shwartz-Ziv et al. 2022", "Harvey et al. 2024"
 PER_CLASS = ("pets", "flowers")  # the paper scores these by mean per-class error
 
@@ -64,7 +65,9 @@ def beside(*parts: pd.DataFrame, rows: tuple[str, ...] = ("n",)) -> pd.DataFrame
         "text", ["source", *rows], "method", "first", sort=False
     )
     order = [name for name in METHODS if name in wide] or list(wide.columns)
-    return wide[order].fillna("").rename_axis(columns=None).reset_index()
+    table = wide[order].fillna("").rename_axis(columns=None).reset_index()
+    sizes, sources = pd.to_numeric(table.n, errors="coerce"), pd.factorize(table.source)[0]
+    return table.iloc[np.lexsort((sizes, sources))].reset_index(drop=True)
 
 # %% ../../nbs/reports/tables.ipynb #0fa00463
 def markdown(table: pd.DataFrame) -> str:
