@@ -225,7 +225,7 @@ def _method(name: str | None, inference: str, prior: GaussianPrior | None) -> Me
         raise ValueError(f"Method {name!r} samples. Set inference to 'sghmc' or 'sgld'.")
     return method
 
-# %% ../nbs/training/api.ipynb #79982643
+# %% ../nbs/training/api.ipynb #45157dbe
 def fit(
     data: Any,
     *,
@@ -295,9 +295,8 @@ def fit(
     images, held = (
         open_masks(data, val, ignore) if task == "segmentation" else open_classes(data, val)
     )
-    held = (
-        None if n is not None and val is None else held
-    )  # n counts every image that is trained on
+    if n is not None and val is None:
+        held = None  # n counts every image that is trained on
     images, held, numbers = _vetted(images, held, groups, n, seed, channels, skip_unreadable)
     start = open_backbone(backbone, checkpoint, prior).under(prior)
     recipe = updated(_default_recipe(task, images, start), settings)

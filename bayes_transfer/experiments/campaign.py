@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Campaign']
 
-# %% ../../nbs/experiments/campaign.ipynb #f193594a
+# %% ../../nbs/experiments/campaign.ipynb #72014029
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -22,9 +22,10 @@ from .presets import get_preset
 from .records import Run
 from .study import open_splits
 from ..models.backbones import open_backbone
+from ..models.fitted import INDEX
 from ..storage import files
 
-# %% ../../nbs/experiments/campaign.ipynb #76ca98f7
+# %% ../../nbs/experiments/campaign.ipynb #e580e7be
 def _can(fetch: Callable[[], object], optional: bool = True) -> bool:
     """What the user gave by path must open. What is fetched by name may be out of reach."""
     try:
@@ -80,7 +81,7 @@ class Campaign:
 
     def missing(self) -> list[Job]:
         def done(job: Job, key: str) -> bool:
-            weights = (files.cache_root() / "runs" / key / "model.json").exists()
+            weights = (files.cache_root() / "runs" / key / INDEX).exists()
             return bool(self._record(key)) and (weights or not job["keep_weights"])
 
         return [job for job, keys in self.keys.items() if not all(done(job, key) for key in keys)]

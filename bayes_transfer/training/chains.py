@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Point', 'Chain', 'Finished', 'Chains']
 
-# %% ../../nbs/training/chains.ipynb #cd379008
+# %% ../../nbs/training/chains.ipynb #fcda7c40
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,7 +90,7 @@ class Chain:
                 tuner.load_state_dict(task.hardware.ranks.agreed(tuner.state_dict()))
             yield step, loss
 
-# %% ../../nbs/training/chains.ipynb #3d4b11a9
+# %% ../../nbs/training/chains.ipynb #cafaa830
 @dataclass(frozen=True)
 class Finished:
     samples: list[Path]
@@ -147,9 +148,10 @@ class Chains:
         chain = self._name(rows, point, 0, Tuner)
         name = "scores-" + digest(chain, held_out.tolist())
         if (scores := self.work.recall(name)) is None:
-            samples, clock = self.run(rows, point).samples, Checkpoint()
+            samples, start = self.run(rows, point).samples, time.monotonic()
             scores = self.task.scores(Samples(samples), held_out)
-            scores = self.work.note(name, scores | {"seconds": self.spent[chain] + clock.seconds})
+            seconds = self.spent[chain] + time.monotonic() - start
+            scores = self.work.note(name, scores | {"seconds": seconds})
             self.work.discard(chain)
         self.spent[chain] = scores["seconds"]
         return scores
