@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import bayes_transfer as bt
 from .experiments.parameters import as_list, as_settings
 
-# %% ../nbs/interface/cli.ipynb #4334dea0
+# %% ../nbs/interface/cli.ipynb #4b66c082
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
@@ -69,7 +69,7 @@ def _learn_prior(arguments: Namespace) -> None:
 
 def _fit(arguments: Namespace) -> None:
     names = "task backbone prior scale inference val augment channels image_size seed device out"
-    options = _given(arguments, *names.split(), "skip_unreadable")
+    options = _given(arguments, *names.split(), "skip_unreadable", "time_budget")
     options |= as_settings(" ".join(arguments.set))
     if arguments.calibrate and (
         arguments.task == "segmentation" or not Path(arguments.calibrate).exists()
@@ -115,7 +115,7 @@ def _inspect(arguments: Namespace) -> str:
     facts = {"weights": prior.size, "rank": prior.rank, "mean_variance": prior.mean_variance}
     return _formatted(facts | prior.info, arguments, "json")
 
-# %% ../nbs/interface/cli.ipynb #1095a389
+# %% ../nbs/interface/cli.ipynb #a2db971a
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
@@ -148,12 +148,13 @@ def _parser() -> ArgumentParser:
     fit("--task", choices=["classification", "segmentation"])
     fit("--prior", help="a file, a Hub id, or the prefix of the authors' files")
     fit("--scale", type=_scale, help="auto, grid, marglik, elbo, or numbers")
-    fit("--inference", choices=["sghmc", "sgld", "map"])
+    fit("--inference", choices=["auto", "sghmc", "sgld", "map"])
     fit("--val", help="labelled images to choose settings on")
-    fit("--calibrate", help="labelled images, never trained on, for the temperature and --sets")
+    fit("--calibrate", help="labelled images, never trained on, for sets with a guarantee")
     fit("--augment", help="none, or some of crop,flip,rotate")
     fit("--channels", type=as_list, help="one or three channels of a stack, such as 3,2,1")
-    fit("--image-size", type=int, help="in pixels")
+    fit("--image-size", type=int, help="in pixels; by default it is chosen")
+    fit("--time-budget", type=float, metavar="SECONDS", help="roughly the longest it may take")
 
     predict = command("predict", _predict, "classify images")
     evaluate = command("evaluate", _evaluate, "score a model on labelled images")
@@ -171,7 +172,7 @@ def _parser() -> ArgumentParser:
     inspect("path")
 
     for add in (learn, fit):
-        add("--backbone", help="a timm name or a checkpoint (ResNet-18)")
+        add("--backbone", help="a timm name or a checkpoint")
         add("--seed", type=int)
         add("--set", action="append", default=[], metavar="NAME=VALUE", help="any other setting")
     for add in (fit, predict, evaluate):

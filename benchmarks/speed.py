@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from bayes_transfer.api import versions
 from bayes_transfer.basics.checks import one_of
 from bayes_transfer.models.hardware import choose
+from bayes_transfer.training.fitter import versions
 from benchmarks import memory, scaling, update, whole_run
 
 BENCHMARKS = {

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import transforms
 
-from bayes_transfer import GaussianPrior, api, uncertainty
+from bayes_transfer import GaussianPrior, uncertainty
 from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.experiments.records import Variant
 from bayes_transfer.experiments.study import Study
 from bayes_transfer.models import probe
 from bayes_transfer.sgmcmc import DAMPING_PER_LR
+from bayes_transfer.training.fitter import Fitter
 from bayes_transfer.training.recipe import METHODS, Recipe
 from benchmarks.common import as_distribution, flatten, noisy_sgd_step
 
@@ -90,7 +91,7 @@ def pets() -> dict[str, float]:
     assert prior is not None
     prior, recipe = prior.rescale(1e-4 / prior.mean_variance), replace(study.recipe, lr=(0.001,))
     start = time.perf_counter()
-    model = api.Fitter(train, study.backbone, recipe, "auto", 0).fit(
+    model = Fitter(train, study.backbone, recipe, "auto", 0).fit(
         METHODS["bnn_learned_single"], prior, (1.0,)
     )
     ours, middle = model.evaluate(study.test), time.perf_counter()

@@ -89,7 +89,7 @@ def test_a_model_loads_in_a_fresh_process_without_its_data(photos, small_timm, t
 
 
 def test_saving_over_a_model_is_safe_and_damage_is_named(photos, tiny, tmp_path, monkeypatch):
-    first, second = (bt.fit(photos / "train", seed=seed, **tiny) for seed in (0, 1))
+    first, second = (bt.fit(photos / "train", seed=seed, chains=2, **tiny) for seed in (0, 1))
     wanted = first.predict(photos / "test").probs
     first.save(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):

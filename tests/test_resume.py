@@ -39,12 +39,12 @@ def finish(case, photos, out, **changes):
         return victim.run(case, photos / "train", out, **changes), len(made)
 
 
-@pytest.mark.parametrize("case", [*victim.FITS, *victim.PRIORS])
+@pytest.mark.parametrize("case", [*victim.FITS, "default", *victim.PRIORS])
 def test_a_run_killed_again_and_again_ends_exactly_as_an_uninterrupted_one(case, photos, tmp_path):
     wanted, total = finish(case, photos, None)
     # With an hour between checkpoints, only SIGTERM itself can have saved one.
     lives = [("SIGKILL", 4, 0), ("SIGTERM", 4, 3600), ("SIGKILL", 6, 0)]
-    lives += [("SIGTERM", 8, 3600), ("SIGKILL", 7, 0)] if case in victim.FITS else []
+    lives += [("SIGTERM", 8, 3600), ("SIGKILL", 7, 0)] if case not in victim.PRIORS else []
     assert kill(case, photos, tmp_path / "out", *lives) == [
         -9 if n == "SIGKILL" else -15 for n, *_ in lives
     ]

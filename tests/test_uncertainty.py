@@ -79,7 +79,7 @@ def test_deferring_and_auroc():
 
 
 def test_calibration_is_kept_and_its_misuse_is_named(photos, tiny, tmp_path):
-    model = bt.fit(photos / "train", **tiny)
+    model = bt.fit(photos / "train", inference="sghmc", **tiny)
     before = model.predict(photos / "test")
     with pytest.raises(ValueError, match="model.calibrate"):
         before.sets(0.9)

@@ -36,7 +36,9 @@ def run(case, photos, out, **changes):
     if case in PRIORS:
         prior = bt.learn_prior(net, photos, out=out, **LEARN | PRIORS[case] | changes)
         return [dict(part) for part in (prior.mean, prior.variance, prior.factor, prior.buffers)]
-    model = bt.fit(photos, backbone=net, out=out, **FIT | FITS[case] | changes)
+    settings = FIT | FITS[case] if case in FITS else {k: v for k, v in FIT.items() if k != "lr"}
+    with patch("bayes_transfer.tuning.trial.lead", lambda *_: (1, 0)):  # the default's chains win
+        model = bt.fit(photos, backbone=net, out=out, **settings | changes)
     return [path.read_bytes() for path in model._samples.paths]
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_splits', 'checked_methods', 'checked_seeds', 'checked_sizes', 'Study']
 
-# %% ../../nbs/experiments/study.ipynb #2a3bd9e3
+# %% ../../nbs/experiments/study.ipynb #2b6dde59
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from itertools import product
@@ -32,6 +32,7 @@ from ..priors.loading import load_prior
 from ..segmentation import Segmenter
 from ..storage import files
 from ..storage.work import Work
+from ..training.fitter import Fitter
 from ..training.recipe import CLASSES_ONLY, METHODS, Scale, checked_scale
 
 # %% ../../nbs/experiments/study.ipynb #310c9f5a
@@ -71,7 +72,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #b1924914
+# %% ../../nbs/experiments/study.ipynb #72477405
 class Study:
     """Checks the parameters and opens the data. `None` takes the preset's value."""
 
@@ -130,7 +131,7 @@ class Study:
         for part in filter(None, (self.pool, self.val, self.test)):
             part.check_readable() if part.masks is None else check_masks(part)
         self.out = files.writable_folder(out or Path("outputs") / f"{self.name}{suffix}")
-        self._fitter: tuple[str, api.Fitter] | None = None
+        self._fitter: tuple[str, Fitter] | None = None
         log.info(
             f"{self.name}: {len(self.pool):,} images to train from and {len(self.test):,} to test "
             f"on; {self.backbone.spec.name}; {self.hardware.describe()}"
@@ -190,7 +191,7 @@ class Study:
         key = files.digest(self.training(n, seed)[0].fingerprint, self.backbone.fingerprint, seed)
         return Work(files.cache_root() / "work" / key, self.every)
 
-    def fitter(self, n: int | None, seed: int, prior: GaussianPrior | None) -> api.Fitter:
+    def fitter(self, n: int | None, seed: int, prior: GaussianPrior | None) -> Fitter:
         """Methods that start from the same weights share one, and so share its probe."""
         start = self.backbone.under(prior)
         key = files.digest(n, seed, start.fingerprint)
@@ -199,7 +200,7 @@ class Study:
             work = self._work(n, seed)
             self._fitter = (
                 key,
-                api.Fitter(train, start, self.recipe, self.device, seed, val, work=work),
+                Fitter(train, start, self.recipe, self.device, seed, val, work=work),
             )
         return self._fitter[1]
 

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['DEFAULT', 'HEAD', 'Spec', 'Network', 'Backbone', 'create', 'rebuild', 'open_backbone']
 
-# %% ../../nbs/models/backbones.ipynb #c9c92c6f
+# %% ../../nbs/models/backbones.ipynb #e8cc3ad6
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import cached_property
@@ -21,11 +22,11 @@ from torch import Tensor, nn
 
 from ..basics.checks import listing
 from ..basics.seeds import seeded
-from . import checkpoints
+from . import checkpoints, dinov2
 from ..prior import GaussianPrior
 from ..storage.files import PathLike, digest
 
-# %% ../../nbs/models/backbones.ipynb #6a4fc6e9
+# %% ../../nbs/models/backbones.ipynb #39aa41a0
 DEFAULT = "resnet18.a1_in1k"
 HEAD = "task_head."  # the head's names for the optimizer, clear of any backbone's
 
@@ -52,10 +53,13 @@ class Network(nn.Module):
         self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(spec.std).view(3, 1, 1), persistent=False)
 
-    def features(self, pixels: Tensor) -> Any:
+    def inputs(self, pixels: Tensor) -> Tensor:
         if not pixels.is_mps:
             pixels = pixels.contiguous(memory_format=torch.channels_last)
-        features = self.backbone((pixels - self.mean) / self.std)
+        return (pixels - self.mean) / self.std
+
+    def features(self, pixels: Tensor) -> Any:
+        features = self.backbone(self.inputs(pixels))
         return (
             features.mean((2, 3))
             if isinstance(features, Tensor) and features.ndim == 4
@@ -67,6 +71,11 @@ class Network(nn.Module):
         with torch.autocast(pixels.device.type, enabled=False):  # logits need more than 8 bits
             logits: Tensor = self.head(features)
         return logits
+
+    def members(self, pixels: Tensor) -> Tensor:
+        """The logits of each head that shares this backbone. Here there is one."""
+        logits: Tensor = self(pixels)
+        return logits[None]
 
 # %% ../../nbs/models/backbones.ipynb #f2f24e67
 @dataclass(frozen=True, eq=False)
@@ -125,7 +134,18 @@ class Backbone:
         module.load_state_dict(state, strict=False)
         return replace(self, module=module)
 
-# %% ../../nbs/models/backbones.ipynb #10e5e017
+# %% ../../nbs/models/backbones.ipynb #d8e30513
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub's client has many kinds, with no common base
+        raise OSError(
+            f"Could not fetch the weights of {name} ({error}). Check the name and the network, or "
+            "download them elsewhere and pass checkpoint=."
+        ) from error
+
+
 def create(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
     """A timm model. Where it can, a transformer takes any image size with the same weights."""
     if ":" not in name and not timm.is_model(name):
@@ -137,19 +157,13 @@ def create(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
             f"{near[0]!r}."
         )
     net: nn.Module
-    try:
-        with seeded("backbone"):
-            try:
-                net = timm.create_model(
-                    name, pretrained, dynamic_img_size=True, dynamic_img_pad=True, **options
-                )
-            except TypeError:
-                net = timm.create_model(name, pretrained, **options)
-    except Exception as error:  # the Hub's client has many kinds, with no common base
-        raise OSError(
-            f"Could not fetch the weights of {name} ({error}). Check the name and the network, or "
-            "download them elsewhere and pass checkpoint=."
-        ) from error
+    with _fetching(name), seeded("backbone"):
+        try:
+            net = timm.create_model(
+                name, pretrained, dynamic_img_size=True, dynamic_img_pad=True, **options
+            )
+        except TypeError:
+            net = timm.create_model(name, pretrained, **options)
     return net.eval()
 
 
@@ -196,8 +210,17 @@ def _from_module(net: nn.Module) -> Backbone:
     return Backbone(_spec(architecture or type(net).__name__, net, architecture), net, classifier)
 
 
+def _dinov2(pretrained: bool) -> Any:
+    net: Any = create(dinov2.ARCHITECTURE)
+    net.pretrained_cfg["input_size"] = (3, 224, 224)  # as its authors evaluate it
+    if pretrained:
+        with _fetching(dinov2.NAME):
+            net.load_state_dict(dinov2.weights())
+    return net
+
+
 def _from_name(name: str, pretrained: bool) -> Backbone:
-    net: Any = create(name, pretrained)
+    net: Any = _dinov2(pretrained) if name == dinov2.NAME else create(name, pretrained)
     classifier = _behead(net)
     return Backbone(_spec(name, net, net.pretrained_cfg["architecture"]), net, classifier)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BUDGET', 'Samples', 'entropy', 'average']
 
-# %% ../../nbs/models/posterior.ipynb #f6be5767
+# %% ../../nbs/models/posterior.ipynb #65f3f16f
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from .backbones import Network
 from .hardware import Hardware
 from ..storage.files import read_tensors, temporary_folder, write_tensors
 
@@ -47,7 +48,7 @@ class Samples:
     def load(self, index: int, net: nn.Module) -> None:
         net.load_state_dict(read_tensors(self.paths[index])[0])
 
-# %% ../../nbs/models/posterior.ipynb #bccd172e
+# %% ../../nbs/models/posterior.ipynb #c1c47f47
 BUDGET = 64 * 2**20  # bytes of inputs and running sums held at once
 
 
@@ -57,14 +58,17 @@ def entropy(probs: Tensor) -> Tensor:
 
 
 def average(
-    net: nn.Module, samples: Samples, batches: Iterable[Tensor], hardware: Hardware
+    net: Network, samples: Samples, batches: Iterable[Tensor], hardware: Hardware
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """For each batch: the samples' mean probabilities, and the mean of their entropies."""
 
     def predict(pixels: Tensor) -> tuple[Tensor, Tensor]:
         with torch.no_grad(), hardware.autocast():
-            probs = net(pixels.to(hardware.device)).float().softmax(1)
-        return probs / len(samples), entropy(probs) / len(samples)
+            logits = net.members(pixels.to(hardware.device)).float()
+        probs, count = logits.softmax(2), len(samples) * len(logits)
+        del logits
+        spread = torch.stack([entropy(member) for member in probs]).sum(0)
+        return probs.sum(0).div_(count), spread.div_(count)
 
     net.eval()
     remaining = iter(batches)

@@ -25,9 +25,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-# %% ../../nbs/storage/files.ipynb #4d76e710
+# %% ../../nbs/storage/files.ipynb #dc812b0a
 PathLike = str | os.PathLike[str]
-VERSIONS = {"prior": 1, "model": 1, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
+VERSIONS = {"prior": 1, "model": 2, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
 
 
 def _folder(variable: str, default: str) -> Path:
@@ -106,7 +106,7 @@ def as_csv(frame: Any) -> str:
     safe = frame.assign(**texts).rename(columns=inert)
     return str(safe.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
 
-# %% ../../nbs/storage/files.ipynb #921e5a37
+# %% ../../nbs/storage/files.ipynb #51ec2224
 def stamp(kind: str) -> dict[str, Any]:
     return {"format": f"bayes_transfer.{kind}", "version": VERSIONS[kind]}
 
@@ -114,7 +114,7 @@ def stamp(kind: str) -> dict[str, Any]:
 def check_stamp(header: Any, kind: str, path: Path) -> None:
     if not isinstance(header, dict) or header.get("format") != f"bayes_transfer.{kind}":
         raise ValueError(f"{path} is not a bayes_transfer {kind}. Check the path.")
-    if str(header.get("version")) != str(VERSIONS[kind]):
+    if str(header.get("version")) not in map(str, range(1, VERSIONS[kind] + 1)):
         raise ValueError(
             f"{path} has {kind} format version {header.get('version')}, and this release reads "
             f"up to {VERSIONS[kind]}. Upgrade bayes_transfer to open it."

@@ -1,0 +1,155 @@
+"""`make bench-quality`: the default against tuned baselines, on one backbone and image size.
+
+Each task and seed leaves a record in outputs/quality, and is not run again while that is there.
+Several processes can share the work. Times are processor seconds, so that sharing leaves them be.
+"""
+
+import json
+import logging
+import sys
+import time
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+import bayes_transfer as bt
+from bayes_transfer import uncertainty
+from bayes_transfer.basics.checks import one_of
+from bayes_transfer.basics.seeds import generator
+from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.experiments.presets import get_preset
+from bayes_transfer.models import hardware
+from bayes_transfer.models.backbones import DEFAULT, open_backbone
+from bayes_transfer.reports.tables import markdown
+from bayes_transfer.storage.files import write_text
+from bayes_transfer.storage.work import locked
+from bayes_transfer.training.fitter import Fitter, versions
+from bayes_transfer.training.recipe import METHODS
+from benchmarks.tasks import TASKS, training_and_test
+
+FOLDER, SEEDS = Path("outputs/quality"), (0, 1, 2)
+BASELINES = {
+    "fine-tuning": METHODS["sgd_init"],
+    "ensemble": METHODS["sgd_ensemble"]._replace(tempered=True),
+    "l2sp": METHODS["l2sp"],
+}
+
+
+def ece_if_calibrated(confidence: uncertainty.Array) -> float:
+    """The mean ECE when each answer is right with just its stated probability."""
+    outcomes = generator("calibrated").random((200, len(confidence))) < confidence
+    return float(np.mean([uncertainty.ece(uncertainty.bin_sums(confidence, o)) for o in outcomes]))
+
+
+def tested(model: Any, test: ImageSet, seconds: float) -> dict[str, Any]:
+    found, labels = model.predict(test), test.with_classes(model.classes).strata
+    scores: dict[str, Any] = uncertainty.scores(found.probs, labels)
+    scores["ece_if_calibrated"] = ece_if_calibrated(found.probs.max(1))
+    if "truth_probs" in model._extras.get("calibration", {}):
+        pairs = zip(labels, found.sets(0.9), strict=True)
+        scores["coverage_90"] = np.mean([model.classes[label] in names for label, names in pairs])
+    return scores | {"seconds": seconds, "chosen": model.record["chosen"]}
+
+
+def _baselines(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[str, Any]:
+    """Each is charged for what it would take alone: the probe, the search for lr, and its own."""
+    like = get_preset("small", "classification", "cifar10" if name == "tiles" else name).recipe
+    recipe = replace(like, image_size=TASKS[name].size, chains=3)
+    start, backbone = time.process_time(), open_backbone(DEFAULT)
+    fitter = Fitter(train, backbone, recipe, "auto", seed)
+    probe, shared = fitter.fit(METHODS["probe"], None, "grid"), time.process_time() - start
+    fitter.transfer._rate()
+    seconds = dict.fromkeys(BASELINES, time.process_time() - start)
+    found = {"probe": tested(probe, test, shared)}
+    for label, method in BASELINES.items():
+        prior = bt.GaussianPrior.isotropic(backbone.module) if method.prior else None
+        start = time.process_time()
+        model = fitter.fit(method, prior, "grid")
+        # The ensemble reuses the search and the run of fine-tuning.
+        before = seconds["fine-tuning" if label == "ensemble" else label]
+        seconds[label] = before + time.process_time() - start
+        found[label] = tested(model, test, seconds[label])
+    return found
+
+
+def _default(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[str, Any]:
+    start = time.process_time()
+    model = bt.fit(train, backbone=DEFAULT, image_size=TASKS[name].size, seed=seed)
+    return {"default": tested(model, test, time.process_time() - start)}
+
+
+def run(name: str, seed: int, part: str) -> None:
+    path = FOLDER / f"{name}-{seed}-{part}.json"
+    with locked(FOLDER / ".locks" / path.stem, wait=False) as ours:
+        if ours and not path.exists():
+            print(path.stem, flush=True)
+            train, test = training_and_test(name, seed, 1000)
+            methods = (_default if part == "default" else _baselines)(name, train, test, seed)
+            record = {"task": name, "seed": seed, "methods": methods}
+            record |= {"data": train.describe(), "test_data": test.describe()}
+            record |= {"device": hardware.choose().describe(), "threads": torch.get_num_threads()}
+            write_text(path, json.dumps(record | {"versions": versions()}, indent=1) + "\n")
+
+
+def results() -> pd.DataFrame:
+    records = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("*-*-*.json"))]
+    rows = [
+        {"task": record["task"], "seed": record["seed"], "method": method} | scores
+        for record in records
+        for method, scores in record["methods"].items()
+    ]
+    return pd.DataFrame(rows).drop(columns="chosen")
+
+
+def summary(frame: pd.DataFrame) -> str:
+    wide = frame.pivot(index=["task", "seed"], columns="method").dropna(axis=1, how="all").dropna()
+    mean = wide.groupby("task").mean().reindex(list(TASKS)).dropna()
+    order = ["probe", *BASELINES, "default"]
+    scores = mean.error.map("{:.1%}".format) + " / " + mean.nll.map("{:.3f}".format)
+
+    def paired(metric: str, form: str, factor: int = 1) -> pd.Series:
+        gaps = (factor * (wide[metric]["default"] - wide[metric]["probe"])).groupby("task")
+        return gaps.mean().map(f"{{:+{form}}}".format) + gaps.sem().map(f" ± {{:{form}}}".format)
+
+    ours = mean.xs("default", axis=1, level="method")
+    checks = {
+        "error against the probe (points)": paired("error", ".1f", 100),
+        "NLL against the probe": paired("nll", ".3f"),
+        "ECE": ours.ece.map("{:.3f}".format),
+        "ECE if perfectly calibrated": ours.ece_if_calibrated.map("{:.3f}".format),
+        "coverage of 90% sets": ours.coverage_90.map("{:.3f}".format),
+    }
+    nll = 1 - mean.nll[order[:-1]].rdiv(ours.nll, axis=0)
+    overall = {
+        "the default's NLL is lower by": nll.mean().map("{:.1%}".format),
+        "seconds, over all tasks": mean.seconds[order].sum().map("{:.0f}".format),
+    }
+    tables = [
+        scores[order].reset_index(),
+        pd.DataFrame(checks).loc[mean.index].reset_index(),
+        pd.DataFrame(overall).loc[order].fillna("").reset_index(),
+    ]
+    return "\n".join(map(markdown, tables))
+
+
+def main(names: list[str]) -> None:
+    logging.getLogger("bayes_transfer").setLevel("WARNING")
+    hardware.keep_freed_memory()
+    for name in names:
+        one_of("task", name, TASKS)
+        training_and_test(name, 0, 1)  # missing data stops it now
+    for part, seed, name in product(("baselines", "default"), SEEDS, names):
+        run(name, seed, part)
+    frame = results()
+    write_text(FOLDER / "results.csv", frame.to_csv(index=False))
+    write_text(FOLDER / "summary.md", summary(frame))
+    print(summary(frame))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or list(TASKS))

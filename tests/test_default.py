@@ -1,0 +1,256 @@
+"""The self-tuning default: its maths, its choices, its budget and its stored form."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from helpers import TinyNet, colour_images
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import DotProduct
+from sklearn.linear_model import LogisticRegression
+from torch import nn
+
+import bayes_transfer as bt
+from bayes_transfer import uncertainty
+from bayes_transfer.data.splits import folds
+from bayes_transfer.models import dinov2, layers
+from bayes_transfer.models.backbones import open_backbone
+from bayes_transfer.storage.files import read_tensors
+from bayes_transfer.training.recipe import Recipe, augmentation
+from bayes_transfer.tuning import budget, default, features, heads, screen, trial
+
+STORED = Path(__file__).parent / "stored"
+
+
+def spots(count, seed):
+    """The class is the half, top or bottom, that holds a bright patch. Pooling blurs that."""
+    rng, labels = np.random.default_rng(seed), np.arange(count) % 2
+    images = rng.integers(0, 120, (count, 32, 32, 3), dtype=np.uint8)
+    for image, label in zip(images, labels, strict=True):
+        y, x = 8 + 10 * label, rng.integers(8, 18)
+        image[y : y + 6, x : x + 6] = 255
+    return images, labels
+
+
+def test_the_exact_head_is_scikit_learns_gaussian_process():
+    torch.manual_seed(0)
+    x, targets = torch.randn(30, 4).double(), torch.randn(30, 3).double()
+    train, val = np.arange(20), np.arange(20, 30)
+    found = heads.held_out_means(1 + x @ x.T, targets, torch.tensor(0.25), [(train, val)])
+    process = GaussianProcessRegressor(DotProduct(1.0), alpha=0.25, optimizer=None)
+    np.testing.assert_allclose(found, process.fit(x[train], targets[train]).predict(x[val]))
+
+
+def test_heads_fitted_in_the_span_equal_the_full_logistic_regression():
+    torch.manual_seed(0)
+    labels, x = np.arange(30) % 3, torch.randn(30, 80)
+    x[:, :3] += 3 * torch.eye(3)[labels]
+    x, splits = x - x.mean(0), folds(labels, None, 0.2, 0, 5)
+    fitted = heads.fit_heads(x, labels, 3, splits)
+    for (train, val), weights, probs in zip(splits, fitted.weights, fitted.held_out, strict=False):
+        model = LogisticRegression(C=1 / fitted.precision, tol=1e-8, max_iter=5000)
+        wanted = model.fit(x[train].double(), labels[train]).predict_proba(x[val].double())
+        np.testing.assert_allclose(probs, wanted, atol=0.02)
+        np.testing.assert_allclose(
+            (x[val] @ weights[:, :-1].T + weights[:, -1]).softmax(1), probs, atol=1e-5
+        )
+
+
+def test_a_cautious_temperature_does_not_run_off_when_every_answer_is_right():
+    probs, labels = np.tile([0.9, 0.1], (49, 1)), np.zeros(49, int)
+    scaled = uncertainty.tempered(probs, uncertainty.fit_temperature(probs, labels, cautious=True))
+    assert scaled[0, 0] == pytest.approx(49.5 / 50, abs=1e-4)  # half an imaginary mistake
+
+
+def test_dinov2_computes_what_transformers_does(tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    theirs = Dinov2Model(Dinov2Config(image_size=28, patch_size=14, **sizes)).eval()
+    for weight in theirs.parameters():
+        nn.init.normal_(weight, std=0.3)
+    ours = timm.create_model(dinov2.ARCHITECTURE, img_size=28, embed_dim=24, depth=2, num_heads=2)
+    theirs.save_pretrained(tmp_path)  # with the names of the published file
+    ours.load_state_dict(dinov2.for_timm(read_tensors(tmp_path / "model.safetensors")[0]))
+    pixels = torch.randn(2, 3, 28, 28)
+    torch.testing.assert_close(ours.eval()(pixels), theirs(pixels).pooler_output, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
+def test_stages_are_read_from_each_family(name):
+    backbone = open_backbone(timm.create_model(name))
+    assert layers.has_stages(backbone, 160)
+    blocks = layers.Reader(backbone, True).eval().blocks(255 * torch.rand(2, 3, 160, 160))
+    assert {"last", "source", "mean4", "grid1"} <= set(blocks)
+    assert blocks["grid2"].shape[1] == 4 * blocks["mean2"].shape[1]
+
+
+def test_views_keep_to_the_augmentation():
+    def views(augment):
+        return layers.views_for(Recipe(**{"test_crop": None} | augmentation(augment)))
+
+    assert views(False) == [(None, False, 0)]
+    assert not any(view.mirrored or view.turns for view in views("crop"))
+    assert views("flip,rotate") == [(None, False, 0), (None, True, 1), (None, False, 2)]
+
+
+def test_earlier_layers_solve_what_the_probe_cannot_and_the_model_is_kept(
+    small_timm, tmp_path, capsys
+):
+    model = bt.fit(spots(40, 0), backbone=small_timm, image_size=32, steps=4, out=tmp_path)
+    chosen, (images, labels) = model.record["chosen"], spots(60, 1)
+    assert chosen["head"] == "layers"
+    assert chosen["estimates"]["model"]["nll"] < 0.5 * chosen["estimates"]["probe"]["nll"]
+    assert (
+        f"(the probe: error {chosen['estimates']['probe']['error']:.1%}" in capsys.readouterr().out
+    )
+    assert model.evaluate((images, labels))["error"] < 0.05
+    found, again = model.predict(images), bt.load(tmp_path).predict(images)
+    assert np.array_equal(found.probs, again.probs) and found.sets(0.9) == again.sets(0.9)
+    assert found.to_frame().mutual_information.max() > 0
+
+
+def test_the_probe_is_kept_when_nothing_beats_it(tiny):
+    """The class is the brightness. The other blocks have length 1, and so cannot see it."""
+    labels = np.arange(40) % 2
+    images = np.broadcast_to(
+        (160 + 60 * labels + np.arange(40) // 2)[:, None, None, None], (40, 16, 16, 3)
+    )
+    one_feature = nn.Conv2d(3, 1, 1, bias=False)
+    nn.init.ones_(one_feature.weight)
+    model = bt.fit((images.astype(np.uint8), labels), **tiny | {"backbone": one_feature})
+    chosen = model.record["chosen"]
+    assert chosen["head"] == "probe" and chosen["estimates"]["model"]["error"] == 0
+
+
+def test_out_of_fold_sets_cover_about_as_promised(tiny):
+    """With a third of the labels wrong, scores of images that were trained on would not."""
+
+    def noisy(seed):
+        images, labels = colour_images(30, seed)
+        labels[:30] = np.random.default_rng(seed).permutation(labels[:30])
+        return images, labels
+
+    covered = []
+    for seed in range(5):
+        model, (images, labels) = bt.fit(noisy(seed), **tiny), noisy(seed + 10)
+        covered += [y in s for y, s in zip(labels, model.predict(images).sets(0.85), strict=True)]
+    assert 0.79 < np.mean(covered) < 0.95
+
+
+def test_no_fold_is_scored_by_a_head_that_saw_its_group(photos, tiny, monkeypatch):
+    seen, real = [], heads.fit_heads
+    monkeypatch.setattr(
+        "bayes_transfer.tuning.readout.fit_heads", lambda *a: seen.extend(a[3]) or real(*a)
+    )
+    groups = np.arange(24) % 8 // 2
+    bt.fit(photos / "train", groups=groups, **tiny)
+    assert seen and not any(set(groups[train]) & set(groups[val]) for train, val in seen)
+
+
+@pytest.mark.parametrize(
+    ("leads", "chains", "temperature"),
+    [([0], 1, None), ([1, 0, 0], 3, None), ([1, 0, 1], 4, 1e-4), ([1, 1, 1], 4, 1e-2)],
+)
+def test_chains_are_kept_only_while_they_lead(
+    leads, chains, temperature, photos, tiny, monkeypatch, tmp_path
+):
+    """The verdicts are on the first fold, the warmer chain, and both folds."""
+    verdicts, run, real = iter(leads), [], trial.Trial._chain
+    monkeypatch.setattr(trial, "lead", lambda *_: (next(verdicts), 0.5))
+    monkeypatch.setattr(trial.Trial, "_chain", lambda *a: run.append(len(a[1])) or real(*a))
+    model = bt.fit(photos / "train", out=tmp_path, **tiny)
+    assert len(run) == chains and model.record["chosen"].get("temperature") == temperature
+    assert len(model._samples) == (3 if temperature else 1) and (run[-1] == 24) == bool(temperature)
+    assert bt.load(tmp_path, backbone=TinyNet()).evaluate(photos / "test")["error"] < 0.1
+
+
+def test_a_lead_is_not_a_matter_of_temperature():
+    rng = np.random.default_rng(0)
+    truth = rng.dirichlet(np.ones(3), 400)
+    labels = (truth.cumsum(1) < rng.random((400, 1))).sum(1)
+    assert trial.lead([truth], [uncertainty.tempered(truth, 0.3)], labels)[0] == pytest.approx(
+        0, abs=1e-4
+    )
+    gain, error = trial.lead([truth], [rng.permutation(truth)], labels)
+    assert gain > 3 * error > 0
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """A short list of a blind network, one that cannot be fetched, and one that sees."""
+    blind = TinyNet()
+    nn.init.zeros_(blind.conv.weight)
+
+    def fetch(name):
+        if name == "absent":
+            raise OSError("No network.")
+        backbone = open_backbone(blind if name == "blind" else TinyNet())
+        object.__setattr__(backbone.spec, "name", name)
+        return backbone
+
+    monkeypatch.setattr(screen, "SHORT_LIST", ("blind", "absent", "sighted"))
+    monkeypatch.setattr(screen, "SIZES", (8, 16, 24))
+    monkeypatch.setattr(screen, "open_backbone", fetch)
+
+
+def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos, monkeypatch):
+    def fit(**given):
+        with pytest.warns(UserWarning, match="Going on without"):
+            return bt.fit(photos / "train", **given).record["chosen"]
+
+    chosen = fit()
+    assert chosen["backbone"] == "sighted" and len(chosen["screened"]) == 2 * 3 + 1
+    best = min(chosen["screened"], key=chosen["screened"].get)
+    assert best.startswith(f"sighted at {chosen['image_size']} px")
+    monkeypatch.setattr(budget, "_measured_speed", lambda hardware: 1e6)
+    hurried = fit(time_budget=4)
+    assert hurried["sampling"].startswith("not tried") and hurried["backbone"] == "sighted"
+    assert not any("24 px" in name for name in hurried["screened"])
+    assert list(fit(time_budget=1e-3)["screened"]) == [f"{screen.DEFAULT} at 8 px"]
+
+
+def test_a_large_set_is_screened_on_a_sample_and_keeps_the_blocks_that_fit(small_timm, monkeypatch):
+    monkeypatch.setattr(screen, "MOST_TRAINING", 20)
+    monkeypatch.setattr(screen, "MOST_HELD_OUT", 10)
+    monkeypatch.setattr(features, "IN_A_FILE", 25)
+    monkeypatch.setattr(default, "MOST_NUMBERS", 60 * 200)
+    model = bt.fit(spots(40, 0), val=spots(20, 2), backbone=small_timm, image_size=32, steps=4)
+    assert sum(model._extras["readout"]["widths"].values()) <= 200
+    assert model.record["chosen"]["estimates"]["model"]["images"] == 20
+    assert model.evaluate(spots(40, 1))["error"] < 0.1
+
+
+def test_a_resumed_fit_keeps_its_features_and_its_measured_speed(
+    photos, tiny, tmp_path, monkeypatch
+):
+    def fit(out, speed):
+        monkeypatch.setattr(budget, "_measured_speed", lambda hardware: speed)
+        return bt.fit(photos / "train", out=tmp_path / out, time_budget=1, **tiny)
+
+    wanted = fit("whole", 1e12)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trial.Trial, "run", lambda *_: 1 / 0)
+        fit("broken", 1e12)
+    monkeypatch.setattr(features, "write_tensors", lambda *_: pytest.fail("computed again"))
+    assert fit("broken", 1.0).record["chosen"] == wanted.record["chosen"]
+
+
+def test_what_turns_the_default_off(photos, tiny):
+    assert "head" not in bt.fit(photos / "train", chains=1, **tiny).record["chosen"]
+    with pytest.raises(ValueError, match="setting inference, lr turns that off"):
+        bt.fit(photos / "train", time_budget=60, inference="map", lr=0.1, **tiny)
+    with pytest.raises(ValueError, match="time_budget must be"):
+        bt.fit(photos / "train", time_budget=0, **tiny)
+
+
+def test_a_model_of_format_1_opens_whole():
+    model = bt.load(STORED / "model-1", backbone=TinyNet(), device="cpu")
+    found = model.predict(colour_images(1, 2)[0])
+    wanted = json.loads((STORED / "model-1-probs.json").read_text())
+    np.testing.assert_allclose(found.probs, wanted, atol=0.02 if model._hardware.bfloat16 else 1e-5)
+    assert len(found.sets(0.8)) == 3
