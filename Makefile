@@ -6,7 +6,7 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 
 PRESET ?= small
 
-.PHONY: install demo paper test lint export check-export notebooks bench
+.PHONY: install demo paper test lint export check-export notebooks bench bench-quality bench-default docs
 
 install: .venv/notebooks.stamp
 
@@ -49,3 +49,13 @@ paper: install
 
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.speed $(ONLY)
+
+bench-quality: install
+	$(BIN)/python -m benchmarks.quality $(ONLY)
+
+bench-default: install
+	$(BIN)/python -m benchmarks.unpinned $(ONLY)
+
+docs:
+	@command -v quarto >/dev/null || { echo "Install quarto (quarto.org, or conda-forge) first."; exit 1; }
+	quarto render

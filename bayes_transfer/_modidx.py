@@ -94,6 +94,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'bayes_transfer.cli._predict': ('interface/cli.html#_predict', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._report': ('interface/cli.html#_report', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._scale': ('interface/cli.html#_scale', 'bayes_transfer/cli.py'),
+                                    'bayes_transfer.cli._write_masks': ('interface/cli.html#_write_masks', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli.main': ('interface/cli.html#main', 'bayes_transfer/cli.py')},
             'bayes_transfer.data.augment': { 'bayes_transfer.data.augment.Crops': ( 'data/augment.html#crops',
                                                                                     'bayes_transfer/data/augment.py'),

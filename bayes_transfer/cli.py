@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #66bb9e38
+# %% ../nbs/interface/cli.ipynb #b202de41
 import json
 import math
+import os
 import sys
 import warnings
 from argparse import ArgumentParser, Namespace
@@ -19,7 +20,7 @@ from typing import Any, NoReturn
 import bayes_transfer as bt
 from .experiments.parameters import as_list, as_settings
 
-# %% ../nbs/interface/cli.ipynb #4b66c082
+# %% ../nbs/interface/cli.ipynb #adb7aded
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
@@ -49,15 +50,12 @@ def _formatted(content: Any, arguments: Namespace, default: str) -> str:
     )
 
 
-def _model(arguments: Namespace, classes_only: str | None = None) -> Any:
+def _model(arguments: Namespace) -> Any:
     from bayes_transfer.storage.files import writable_folder
 
     if arguments.out:
         writable_folder(Path(arguments.out).parent)
-    model = bt.load(arguments.model, device=arguments.device)
-    if classes_only and model.task != "classification":
-        raise ValueError(f"{classes_only} is for classifiers. For masks use evaluate, or Python.")
-    return model
+    return bt.load(arguments.model, device=arguments.device)
 
 
 def _learn_prior(arguments: Namespace) -> None:
@@ -81,9 +79,31 @@ def _fit(arguments: Namespace) -> None:
     print(f"Saved {model!r} to {arguments.out}")
 
 
-def _predict(arguments: Namespace) -> str:
-    model = _model(arguments, "predict")
+def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
+    """Under the images' own names and subfolders, with .png added so that none collide."""
+    from PIL import Image
+
+    from bayes_transfer.storage.files import atomic, writable_folder, write_text
+
+    if not arguments.out or arguments.sets is not None or arguments.format:
+        raise ValueError("Masks need --out, a folder for them, and take no --sets or --format.")
+    folder = writable_folder(arguments.out)
+    found = model.predict(data, skip_unreadable=arguments.skip_unreadable)
+    paths = [Path(path).absolute() for path in found.paths]
+    root = os.path.commonpath([path.parent for path in paths])
+    for path, mask in zip(paths, found.masks, strict=True):
+        with atomic(folder / f"{path.relative_to(root)}.png") as temporary:
+            Image.fromarray(mask).save(temporary)
+    write_text(folder / "classes.txt", "\n".join(found.classes) + "\n")
+    print(f"Wrote {len(paths)} masks to {folder}")
+
+
+def _predict(arguments: Namespace) -> str | None:
+    model = _model(arguments)
     data = arguments.data[0] if len(arguments.data) == 1 else arguments.data
+    if model.task == "segmentation":
+        _write_masks(model, data, arguments)
+        return None
     if arguments.sets is not None:
         model._no_predictions().sets(arguments.sets)  # fails now if it is going to
     found = model.predict(data, skip_unreadable=arguments.skip_unreadable)
@@ -99,7 +119,8 @@ def _evaluate(arguments: Namespace) -> str:
 
 
 def _report(arguments: Namespace) -> None:
-    model = _model(arguments, "report")
+    if (model := _model(arguments)).task != "classification":
+        raise ValueError("report is for classifiers. For masks use evaluate, or plot in Python.")
     print(f"Wrote {model.report(arguments.data, arguments.out, unfamiliar=arguments.unfamiliar)}")
 
 
@@ -115,7 +136,7 @@ def _inspect(arguments: Namespace) -> str:
     facts = {"weights": prior.size, "rank": prior.rank, "mean_variance": prior.mean_variance}
     return _formatted(facts | prior.info, arguments, "json")
 
-# %% ../nbs/interface/cli.ipynb #a2db971a
+# %% ../nbs/interface/cli.ipynb #f67762ca
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
@@ -156,7 +177,7 @@ def _parser() -> ArgumentParser:
     fit("--image-size", type=int, help="in pixels; by default it is chosen")
     fit("--time-budget", type=float, metavar="SECONDS", help="roughly the longest it may take")
 
-    predict = command("predict", _predict, "classify images")
+    predict = command("predict", _predict, "classify images, or write their masks to --out")
     evaluate = command("evaluate", _evaluate, "score a model on labelled images")
     report = command("report", _report, "write one HTML page about a model")
     for add in (predict, evaluate, report):

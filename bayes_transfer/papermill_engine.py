@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-# %% ../nbs/experiments/engine.ipynb #a78c0891
+# %% ../nbs/experiments/engine.ipynb #0022b628
 # How many values each of papermill 2.7's options takes. The rest are flags.
 VALUES = dict.fromkeys(["-p", "--parameters", "-r", "--parameters_raw"], 2) | dict.fromkeys(
     re.split(
@@ -39,7 +39,8 @@ def _positionals(arguments: list[str]) -> list[str]:
 
 
 def _is_ours(notebook: Path) -> bool:
-    settings = notebook.resolve().parent.parent / "settings.ini"
+    folder = notebook.resolve().parent
+    settings = (folder.parent if folder.name == "guides" else folder).parent / "settings.ini"
     return (
         notebook.is_file()
         and settings.is_file()

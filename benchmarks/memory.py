@@ -24,16 +24,16 @@ from benchmarks.scaling import noise_images, small_model
 BACKBONE, RANK = "resnet50.a1_in1k", 5
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
     return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
 
 
 def _rise(work: Callable[[], object]) -> int:
     """How far memory rises above where it stood."""
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's own peak
-    before = _status("VmRSS")
+    before = status("VmRSS")
     work()
-    return _status("VmHWM") - before
+    return status("VmHWM") - before
 
 
 def _fit(samples: int) -> int:
@@ -94,7 +94,7 @@ def _segment(width: int) -> int:
             name, task="segmentation", method="sgd_init", image_size=32, steps=2, device="cpu"
         )
     model.predict(np.zeros((width * 3 // 4, width, 3), np.uint8))
-    return _status("VmHWM")
+    return status("VmHWM")
 
 
 CASES = {"fit": _fit, "learn": _learn, "predict": _predict, "segment": _segment}

@@ -13,13 +13,13 @@ from bayes_transfer.storage.files import data_root
 class Task(NamedTuple):
     n: int  # training images
     size: int  # pixels, where it is pinned
-    developed_on: bool = False  # on its training pool; the others only confirm
 
 
+# The default was developed on the training pools of the first three. The others only confirm it.
 TASKS = {
-    "cifar10": Task(100, 64, developed_on=True),
-    "pets": Task(185, 96, developed_on=True),
-    "digits": Task(100, 32, developed_on=True),
+    "cifar10": Task(100, 64),
+    "pets": Task(185, 96),
+    "digits": Task(100, 32),
     "flowers": Task(204, 96),
     "cifar100": Task(200, 64),
     "tiles": Task(120, 64),
@@ -47,11 +47,13 @@ def _tiles(split: str) -> ImageSet:
     return sets.from_arrays("tiles", tiles, labels)
 
 
-def training_and_test(name: str, seed: int, most_tested: int) -> tuple[ImageSet, ImageSet]:
+def training_and_test(
+    name: str, seed: int, most_tested: int, n: int = 0
+) -> tuple[ImageSet, ImageSet]:
     """Both are as even over the classes as they can be. Every seed has the same test images."""
     pool, test = (
         _tiles(split) if name == "tiles" else named.open_images(name, split)
         for split in ("train", "test")
     )
-    train = pool.subset(splits.subset(pool.strata, TASKS[name].n, seed))
+    train = pool.subset(splits.subset(pool.strata, n or TASKS[name].n, seed))
     return train, test.subset(splits.subset(test.strata, min(most_tested, len(test)), 0))

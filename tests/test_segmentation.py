@@ -6,6 +6,7 @@ from sklearn import metrics
 from torchmetrics.functional.classification import multiclass_calibration_error
 
 import bayes_transfer as bt
+from bayes_transfer.cli import main
 from bayes_transfer.data.masks import IGNORED, check_masks
 from bayes_transfer.data.named_masks import open_masks
 from bayes_transfer.models import deeplab, hardware, posterior
@@ -238,3 +239,13 @@ def test_tiles_join_without_seams(monkeypatch):
     ):
         joined[:, *tile.place] += probs
     torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1)).softmax(0))
+
+
+def test_the_command_line_writes_masks(resnet18, tmp_path, capsys):
+    data, model, out = write_pairs(tmp_path / "data"), tmp_path / "model", tmp_path / "masks"
+    quick = {"method": "sgd_init", "image_size": 32, "steps": 4, "batch_size": 2}
+    fitted = bt.fit(data, task="segmentation", backbone=resnet18, out=model, **quick)
+    assert main(["predict", str(model), str(data)]) == 1 and "need --out" in capsys.readouterr().err
+    assert main(["predict", str(model), str(data), "--out", str(out)]) == 0
+    assert np.array_equal(Image.open(out / "1.jpg.png"), fitted.predict(data).masks[1])
+    assert (out / "classes.txt").read_text().split() == fitted.classes

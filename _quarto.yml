@@ -1,0 +1,19 @@
+# `make docs`. The site shows the notebooks' stored outputs, and runs nothing.
+project:
+  type: website
+  output-dir: _docs
+  render: [README.md, docs/*.md, "nbs/**/*.ipynb", outputs/small/*.md]
+website:
+  title: bayes_transfer
+  sidebar:
+    collapse-level: 1
+    contents:
+      - {href: README.md, text: Home}
+      - {section: Guides, contents: "nbs/guides/*.ipynb"}
+      - {section: Chapters, contents: "nbs/0*.ipynb"}
+      - {section: Look-up, contents: "docs/*.md"}
+      - {section: Source, contents: "nbs/*/*.ipynb"}
+format:
+  html: {toc: true}
+execute:
+  enabled: false
