@@ -56,6 +56,11 @@ bench-quality: install
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)
 
+# From a copy without nbdev's directives, which quarto would take for its own.
 docs:
 	@command -v quarto >/dev/null || { echo "Install quarto (quarto.org, or conda-forge) first."; exit 1; }
-	quarto render
+	rm -rf _proc _docs && mkdir -p _proc/outputs
+	cp -r _quarto.yml README.md docs nbs _proc && cp -r outputs/small outputs/kept _proc/outputs
+	find _proc/nbs -name '*.ipynb' -exec sed -i.orig -e '/"#| export\\n",/d' \
+		-e 's/"#| default_exp /"# Exported as bayes_transfer./' {} +
+	quarto render _proc && mv _proc/_site _docs

@@ -1,7 +1,6 @@
 # `make docs`. The site shows the notebooks' stored outputs, and runs nothing.
 project:
   type: website
-  output-dir: _docs
   render: [README.md, docs/*.md, "nbs/**/*.ipynb", outputs/small/*.md]
 website:
   title: bayes_transfer

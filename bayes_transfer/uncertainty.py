@@ -80,7 +80,7 @@ def scores(probs: Array, labels: Array) -> dict[str, float]:
         "overconfidence": float(confidence.mean() - correct.mean()),
     }
 
-# %% ../nbs/06_uncertainty.ipynb #db3c8529
+# %% ../nbs/06_uncertainty.ipynb #555627a3
 def tempered(probs: Array, temperature: float) -> Array:
     if temperature == 1:
         return probs
@@ -93,7 +93,7 @@ def tempered(probs: Array, temperature: float) -> Array:
 def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> float:
     """Between 0.2 and 20. With no mistakes to learn from, the best t would run off to 0.
 
-    `cautious` stops that, by adding one imaginary image whose label is drawn at random.
+    `cautious` stops that, by adding half an imaginary image whose label is drawn at random.
     """
 
     def loss(log_t: float) -> float:
@@ -106,7 +106,7 @@ def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> floa
             )
             for r in _pieces(probs)
         )
-        doubt = cautious / len(labels)
+        doubt = 0.5 * cautious / len(labels)
         return -sum(float(_of_truth(p, y).sum() + doubt * p.mean(1).sum()) for p, y in logs)
 
     return math.exp(minimize_scalar(loss, bounds=np.log([0.2, 20]), method="bounded").x)

@@ -62,7 +62,7 @@ def test_heads_fitted_in_the_span_equal_the_full_logistic_regression():
 def test_a_cautious_temperature_does_not_run_off_when_every_answer_is_right():
     probs, labels = np.tile([0.9, 0.1], (49, 1)), np.zeros(49, int)
     scaled = uncertainty.tempered(probs, uncertainty.fit_temperature(probs, labels, cautious=True))
-    assert scaled[0, 0] == pytest.approx(49.5 / 50, abs=1e-4)  # half an imaginary mistake
+    assert scaled[0, 0] == pytest.approx(49.25 / 49.5, abs=1e-4)
 
 
 def test_dinov2_computes_what_transformers_does(tmp_path):

@@ -32,7 +32,7 @@ from .readout import Readout
 from .screen import Screen, sample
 from ..uncertainty import Array
 
-# %% ../../nbs/tuning/default.ipynb #1dead6ad
+# %% ../../nbs/tuning/default.ipynb #b8c8a6df
 # Settings that the default can honour. Any other asks for the sampler as `Recipe` describes it.
 SETTINGS = "image_size steps batch_size val_fraction mixed_precision compile".split()
 SETTINGS += "crop_area zoom flip rotate test_crop".split()
@@ -45,13 +45,13 @@ def default_recipe(images: int) -> Recipe:
     return Recipe(steps=steps, samples=1, test_crop=None)
 
 
-def _that_fit(shares: dict[str, float], blocks: Blocks, rows: int) -> dict[str, float]:
-    """The blocks with the largest shares, as many as memory allows."""
-    kept, room = dict[str, float](), MOST_NUMBERS // rows
+def _worth_keeping(shares: dict[str, float], blocks: Blocks, rows: int) -> dict[str, float]:
+    """The largest shares, as many as memory allows. Small ones only add noise."""
+    kept, room, least = dict[str, float](), MOST_NUMBERS // rows, max(shares.values()) / 5
     for name in sorted(shares, key=lambda name: -shares[name]):
-        if blocks[name].shape[1] <= room or not kept:
+        if shares[name] > least and (blocks[name].shape[1] <= room or not kept):
             kept[name], room = shares[name], room - blocks[name].shape[1]
-    return kept
+    return {name: share / sum(kept.values()) for name, share in kept.items()}
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Tuned:
     chosen: dict[str, Any]
     extras: dict[str, Any]
 
-# %% ../../nbs/tuning/default.ipynb #197d51b1
+# %% ../../nbs/tuning/default.ipynb #d1f7a735
 @dataclass
 class Tuning:
     """`insists` is for a user who gave a prior or a number of steps, and so expects chains."""
@@ -117,7 +117,7 @@ class Tuning:
             offered = {name: block for name, block in blocks.items() if name != PLAIN}
             shares = weigh(offered, self.data.strata[screen.rows], screen.splits)[0]
             heads = (len(self.splits) + 1) * len(self.data.classes)
-            shares = _that_fit(shares, blocks, max(len(rows), heads))
+            shares = _worth_keeping(shares, blocks, max(len(rows), heads))
             if not np.array_equal(screen.rows, rows):
                 blocks = features.read(rows, features.views, [PLAIN, *shares])
         readouts = {
