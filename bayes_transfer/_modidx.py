@@ -537,8 +537,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'bayes_transfer/models/backbones.py'),
                                                  'bayes_transfer.models.backbones.Network.inputs': ( 'models/backbones.html#network.inputs',
                                                                                                      'bayes_transfer/models/backbones.py'),
-                                                 'bayes_transfer.models.backbones.Network.members': ( 'models/backbones.html#network.members',
-                                                                                                      'bayes_transfer/models/backbones.py'),
                                                  'bayes_transfer.models.backbones.Spec': ( 'models/backbones.html#spec',
                                                                                            'bayes_transfer/models/backbones.py'),
                                                  'bayes_transfer.models.backbones._behead': ( 'models/backbones.html#_behead',

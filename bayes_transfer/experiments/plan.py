@@ -22,7 +22,7 @@ from .records import Variant
 from .study import checked_methods, checked_seeds, checked_sizes
 from ..training.recipe import CLASSES_ONLY, METHODS
 
-# %% ../../nbs/experiments/plan.ipynb #725bd2a4
+# %% ../../nbs/experiments/plan.ipynb #1e6c3951
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
 FOUR = ("cifar10", "pets", "flowers", "cifar100")
 MASKS = ("voc", "cityscapes")
@@ -150,7 +150,7 @@ class Plan:
         changes = sweeps.settings_for(self.preset)
         arm = "simclr" if paper and self.simclr else "supervised"
         ways = tuple(sweeps.rescalings(method="bnn_learned" if paper else "sgd_learned"))
-        for seed in seeds:
+        for seed in seeds if paper or first or self.seeds is not None else seeds[:1]:
             yield Job(
                 "rescalings", arm, self._options(arm, dataset, changes), sizes[-1], seed, ways
             )

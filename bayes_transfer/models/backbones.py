@@ -26,7 +26,7 @@ from . import checkpoints, dinov2
 from ..prior import GaussianPrior
 from ..storage.files import PathLike, digest
 
-# %% ../../nbs/models/backbones.ipynb #39aa41a0
+# %% ../../nbs/models/backbones.ipynb #388234c0
 DEFAULT = "resnet18.a1_in1k"
 HEAD = "task_head."  # the head's names for the optimizer, clear of any backbone's
 
@@ -71,11 +71,6 @@ class Network(nn.Module):
         with torch.autocast(pixels.device.type, enabled=False):  # logits need more than 8 bits
             logits: Tensor = self.head(features)
         return logits
-
-    def members(self, pixels: Tensor) -> Tensor:
-        """The logits of each head that shares this backbone. Here there is one."""
-        logits: Tensor = self(pixels)
-        return logits[None]
 
 # %% ../../nbs/models/backbones.ipynb #f2f24e67
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BUDGET', 'Samples', 'entropy', 'average']
 
-# %% ../../nbs/models/posterior.ipynb #65f3f16f
+# %% ../../nbs/models/posterior.ipynb #5dfc7bc8
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from .backbones import Network
 from .hardware import Hardware
 from ..storage.files import read_tensors, temporary_folder, write_tensors
 
@@ -48,7 +47,7 @@ class Samples:
     def load(self, index: int, net: nn.Module) -> None:
         net.load_state_dict(read_tensors(self.paths[index])[0])
 
-# %% ../../nbs/models/posterior.ipynb #c1c47f47
+# %% ../../nbs/models/posterior.ipynb #8f89a076
 BUDGET = 64 * 2**20  # bytes of inputs and running sums held at once
 
 
@@ -58,13 +57,17 @@ def entropy(probs: Tensor) -> Tensor:
 
 
 def average(
-    net: Network, samples: Samples, batches: Iterable[Tensor], hardware: Hardware
+    net: nn.Module, samples: Samples, batches: Iterable[Tensor], hardware: Hardware
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each batch: the samples' mean probabilities, and the mean of their entropies."""
+    """For each batch: the samples' mean probabilities, and the mean of their entropies.
+
+    A network with several heads has `members`, which stacks their logits. Each counts as a sample.
+    """
+    members = getattr(net, "members", lambda pixels: net(pixels)[None])
 
     def predict(pixels: Tensor) -> tuple[Tensor, Tensor]:
         with torch.no_grad(), hardware.autocast():
-            logits = net.members(pixels.to(hardware.device)).float()
+            logits = members(pixels.to(hardware.device)).float()
         probs, count = logits.softmax(2), len(samples) * len(logits)
         del logits
         spread = torch.stack([entropy(member) for member in probs]).sum(0)

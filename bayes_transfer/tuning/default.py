@@ -177,12 +177,10 @@ class Tuning:
         log.info(summary(features, chosen))
         return Tuned(features, samples, chosen, extras)
 
-# %% ../../nbs/tuning/default.ipynb #b6caf8f5
+# %% ../../nbs/tuning/default.ipynb #895585de
 def summary(features: Features, chosen: dict[str, Any]) -> str:
     largest = ", ".join(f"{k} {share:.0%}" for k, share in list(chosen["shares"].items())[:4])
-    layers = (
-        f"{len(features.views)} views of {len(chosen['shares'])} blocks of features ({largest})"
-    )
+    layers = f"on {largest}{', ...' * (len(chosen['shares']) > 4)}; views: {len(features.views)}"
     lines = {"head": layers if chosen["head"] == "layers" else "the probe, which nothing beat"}
     lines["sampling"] = chosen["sampling"]
     if "temperature" in chosen:
