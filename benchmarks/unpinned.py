@@ -6,6 +6,7 @@ It needs Linux, for the peak memory, and the weights downloaded already.
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 import bayes_transfer as bt
 from bayes_transfer.basics.checks import one_of
+from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.models.backbones import DEFAULT
 from bayes_transfer.storage.files import write_text
 from bayes_transfer.training.fitter import versions
@@ -23,7 +25,7 @@ from benchmarks.tasks import training_and_test
 
 FOLDER, IMAGES, TESTED = Path("outputs/default"), 200, 300
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "pets": ("pets", {}),
+    "pets_12_megapixels": ("pets", {}),
     "flowers": ("flowers", {}),
     "tiles": ("tiles", {}),
     "pets_in_a_minute": ("pets", {"time_budget": 60}),
@@ -31,11 +33,20 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def run(case: str) -> None:
+def _enlarged(images: ImageSet, folder: Path) -> Path:
+    """As a camera's files would be: slow to decode, and large enough for every size to be tried."""
+    for i, (picture, label) in enumerate(zip(images.pictures, images.strata, strict=True)):
+        (folder / images.classes[label]).mkdir(exist_ok=True)
+        picture.open().resize((3464, 3464)).save(folder / images.classes[label] / f"{i}.jpg")
+    return folder
+
+
+def run(case: str, scratch: Path) -> None:
     name, arguments = CASES[case]
     train, test = training_and_test(name, 0, TESTED, IMAGES)
+    data = _enlarged(train, scratch) if "megapixels" in case else train
     start = time.perf_counter()
-    model = bt.fit(train, **arguments)
+    model = bt.fit(data, **arguments)
     seconds, peak = time.perf_counter() - start, status("VmHWM")
     record = tested(model, test, seconds) | {"peak_gb": peak / 1e9, "arguments": arguments}
     record["seconds_a_prediction"] = (time.perf_counter() - start - seconds) / len(test)
@@ -50,7 +61,8 @@ if __name__ == "__main__":
     for case in cases:
         one_of("case", case, CASES)
     if len(cases) == 1:
-        run(cases[0])
+        with tempfile.TemporaryDirectory() as scratch:
+            run(cases[0], Path(scratch))
     else:
         for case in cases:
             subprocess.run([sys.executable, "-m", "benchmarks.unpinned", case], check=True)

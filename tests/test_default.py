@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TinyNet, colour_images
+from helpers import TinyNet, colour_images, write_folders
+from PIL import Image
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct
 from sklearn.linear_model import LogisticRegression
@@ -15,6 +16,7 @@ from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
+from bayes_transfer.data.named import open_images
 from bayes_transfer.data.splits import folds
 from bayes_transfer.models import dinov2, layers
 from bayes_transfer.models.backbones import open_backbone
@@ -254,3 +256,21 @@ def test_a_model_of_format_1_opens_whole():
     wanted = json.loads((STORED / "model-1-probs.json").read_text())
     np.testing.assert_allclose(found.probs, wanted, atol=0.02 if model._hardware.bfloat16 else 1e-5)
     assert len(found.sets(0.8)) == 3
+
+
+def test_large_photos_are_decoded_once_and_seen_as_prediction_sees_them(
+    tiny, tmp_path, monkeypatch
+):
+    images, labels = colour_images(2, 0)
+    write_folders(tmp_path, images.repeat(30, 1).repeat(30, 2), labels)
+    pictures = open_images(tmp_path).pictures
+    small = list(layers.shrunk(pictures, 16))
+    assert small[0].open().size == (576, 480)
+    views = layers.views_for(Recipe())
+    assert torch.equal(*(next(layers.view_batches(each, 16, views)) for each in (pictures, small)))
+    opened, real = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or real(path))
+    bt.fit(tmp_path, method="probe", **tiny)
+    by_the_probe = len(opened)
+    bt.fit(tmp_path, **tiny)
+    assert len(opened) - by_the_probe <= by_the_probe

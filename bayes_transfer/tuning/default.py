@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SETTINGS', 'MOST_NUMBERS', 'default_recipe', 'Tuned', 'Tuning', 'summary']
 
-# %% ../../nbs/tuning/default.ipynb #af6b25ed
+# %% ../../nbs/tuning/default.ipynb #8bfde86e
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from .. import uncertainty
-from ..basics.progress import log
+from ..basics.progress import log, track
 from ..classification import FEWEST_TO_CALIBRATE, calibration
 from ..data.sets import ImageSet, Indices
 from ..models.backbones import Backbone
 from ..models.hardware import Hardware
-from ..models.layers import PLAIN
+from ..models.layers import PLAIN, shrunk
 from ..models.posterior import Samples
 from ..prior import GaussianPrior
 from ..rescale import Diverged
@@ -61,7 +61,7 @@ class Tuned:
     chosen: dict[str, Any]
     extras: dict[str, Any]
 
-# %% ../../nbs/tuning/default.ipynb #d1f7a735
+# %% ../../nbs/tuning/default.ipynb #13c326a3
 @dataclass
 class Tuning:
     """`insists` is for a user who gave a prior or a number of steps, and so expects chains."""
@@ -94,6 +94,14 @@ class Tuning:
         count, sampled = len(self.data), len(sample(self.data.strata, self.splits, self.seed)[0])
         return len(features.views) * (count + sampled * (sampled < count)) - sampled
 
+    def _keep_in_memory(self, rows: Indices) -> None:
+        """The screen reads these a dozen times, and decoding a large photo is slow."""
+        pictures, wanted = list(self.data.pictures), self.data.subset(rows).pictures
+        small = track(shrunk(wanted, self.recipe.image_size), len(rows), "reading")
+        for row, picture in zip(rows, small, strict=True):
+            pictures[row] = picture
+        self.data = replace(self.data, pictures=pictures)
+
     def _screen(self, backbone: Backbone | None, size: int | None) -> Screen:
         def like(each: Backbone, pixels: int) -> Features:
             each.width(pixels)  # names the remedy if it cannot take this size
@@ -103,6 +111,8 @@ class Tuning:
 
         chains = self.insists * trial.passes(self.recipe, len(self.splits))
         rows, splits = sample(self.data.strata, self.splits, self.seed)
+        if splits:
+            self._keep_in_memory(rows)
         screen = Screen(rows, splits, self.budget, lambda each: self._feature_passes(each) + chains)
         screen.choose(like, backbone, size)
         return screen

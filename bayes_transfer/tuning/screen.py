@@ -63,7 +63,7 @@ def sample(labels: Indices, splits: Splits, seed: int) -> tuple[Indices, Splits]
     train, val = np.split(np.arange(len(rows)), [len(sides[0])])
     return rows, [(train, val)]
 
-# %% ../../nbs/tuning/screen.ipynb #54618ecd
+# %% ../../nbs/tuning/screen.ipynb #980925cc
 @dataclass
 class Screen:
     """`passes` gives the forward passes that a candidate would still need if it won."""
@@ -119,10 +119,7 @@ class Screen:
         assert self.leader is not None
         if self.splits and size is None:
             self._larger(self.leader)
-        if (
-            self.splits
-            and batchnorm.is_in(self.leader.backbone.module)
-            and self.affords(self.leader)
-        ):
+        adaptable = self.splits and batchnorm.is_in(self.leader.backbone.module)
+        if adaptable and self.affords(self.leader):
             self.score(self.leader.adapted(self.rows))
         return self.leader
