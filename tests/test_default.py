@@ -163,7 +163,7 @@ def test_chains_are_kept_only_while_they_lead(
 ):
     """The verdicts are on the first fold, the warmer chain, and both folds."""
     verdicts, run, real = iter(leads), [], trial.Trial._chain
-    monkeypatch.setattr(trial, "lead", lambda *_: (next(verdicts), 0.5))
+    monkeypatch.setattr(trial, "lead", lambda *_: (next(verdicts), 0.4))
     monkeypatch.setattr(trial.Trial, "_chain", lambda *a: run.append(len(a[1])) or real(*a))
     model = bt.fit(photos / "train", out=tmp_path, **tiny)
     assert len(run) == chains and model.record["chosen"].get("temperature") == temperature

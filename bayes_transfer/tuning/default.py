@@ -61,7 +61,7 @@ class Tuned:
     chosen: dict[str, Any]
     extras: dict[str, Any]
 
-# %% ../../nbs/tuning/default.ipynb #13c326a3
+# %% ../../nbs/tuning/default.ipynb #26b1ce2b
 @dataclass
 class Tuning:
     """`insists` is for a user who gave a prior or a number of steps, and so expects chains."""
@@ -174,7 +174,7 @@ class Tuning:
         held_out, members = readout.heads.held_out, len(readout.heads.weights)
         if isinstance(won, str):
             samples = Samples()
-            samples.add(readout.network(readout.heads.weights))
+            samples.add(readout.ensemble())
         else:
             samples, members, chosen = Samples(won.samples), 1, chosen | won.chosen
             held_out = won.held_out + held_out[len(won.held_out) :]

@@ -21,7 +21,7 @@ from ..training.classes import ClassTask
 from .features import Features
 from .heads import Splits, deviation, fit_heads
 
-# %% ../../nbs/tuning/readout.ipynb #446ffc2c
+# %% ../../nbs/tuning/readout.ipynb #41e0c429
 class Readout:
     """Each block is scaled so that an isotropic prior gives it its share of the variance."""
 
@@ -45,6 +45,16 @@ class Readout:
         self.centre, data = joined.mean(0), features.data
         inputs = joined.sub_(self.centre).mul_(self.scale)
         self.heads = fit_heads(inputs, data.strata, len(data.classes), splits)
+
+    @property
+    def withheld(self) -> float:
+        """The share of the images that a fold lacks. With two a class it is a half."""
+        return len(self.splits[0][1]) / len(self.features.data) if self.splits else 0.0
+
+    def ensemble(self) -> Layered:
+        """Folds that lack over a fifth make it too unsure, so it moves towards the full head."""
+        weights, pull = self.heads.weights, max(self.withheld - 0.2, 0) / 0.8
+        return self.network(weights + pull * (weights[-1] - weights.mean(0)))
 
     def stored(self, members: int) -> dict[str, Any]:
         features = self.features
