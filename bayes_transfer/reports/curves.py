@@ -19,7 +19,7 @@ from . import figures
 from ..storage.files import read_record
 from ..training.recipe import METHODS
 
-# %% ../../nbs/reports/curves.ipynb #6b29585c
+# %% ../../nbs/reports/curves.ipynb #75a532ec
 COLOURS = dict(zip(METHODS, [*colormaps["tab10"](range(10)), "black"], strict=True))
 
 
@@ -108,7 +108,7 @@ def reliability(results: pd.DataFrame, records: Path) -> Figure:
             ]
             for method, some in rows.groupby("method", sort=False)
         }
-        figures.reliability(axis, sums)
+        figures.reliability(axis, sums, COLOURS)
         axis.set_title(
             f"{dataset}, n = {rows.n.max()}, seeds: {rows.seed.nunique()}", parse_math=False
         )

@@ -113,8 +113,10 @@ def against(
     figure.suptitle(title, parse_math=False)
     return figure
 
-# %% ../../nbs/reports/figures.ipynb #a135505f
-def reliability(axis: Any, sums: Mapping[str, Sequence[Array]]) -> None:
+# %% ../../nbs/reports/figures.ipynb #93fb35aa
+def reliability(
+    axis: Any, sums: Mapping[str, Sequence[Array]], colours: Mapping[str, Any] | None = None
+) -> None:
     """Confidence less accuracy, from each method's `bin_sums`, one for each seed."""
     axis.axhline(0, color="black", linestyle="--", linewidth=1)
     for name, seeds in sums.items():
@@ -122,7 +124,8 @@ def reliability(axis: Any, sums: Mapping[str, Sequence[Array]]) -> None:
         counts = np.where(counts > 0, counts, np.nan)
         gap = pd.DataFrame((confidence - correct) / counts).dropna(axis=1, how="all")
         x = pd.DataFrame(confidence / counts)[gap.columns].mean()
-        axis.errorbar(x, gap.mean(), gap.sem().fillna(0), marker=".", capsize=2, label=name)
+        style = {"marker": ".", "capsize": 2, "color": colours and colours[name]}
+        axis.errorbar(x, gap.mean(), gap.sem().fillna(0), label=name, **style)
     axis.set(xlabel="confidence", ylabel="confidence − accuracy\n(above 0: overconfident)")
     if len(sums) > 1:
         axis.legend(fontsize="small")
