@@ -26,8 +26,6 @@ from benchmarks.tasks import training_and_test
 FOLDER, IMAGES, TESTED = Path("outputs/default"), 200, 300
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "pets_12_megapixels": ("pets", {}),
-    "flowers": ("flowers", {}),
-    "tiles": ("tiles", {}),
     "pets_in_a_minute": ("pets", {"time_budget": 60}),
     "cifar10_resnet18": ("cifar10", {"backbone": DEFAULT, "image_size": 64}),
 }
