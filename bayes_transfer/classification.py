@@ -29,7 +29,7 @@ from .models.predictions import Predictions
 from .storage.files import PathLike, digest, writable_folder, write_text
 from .uncertainty import Array
 
-# %% ../nbs/04_classification.ipynb #d9776229
+# %% ../nbs/04_classification.ipynb #196828ed
 FEWEST_TO_CALIBRATE = 10
 
 
@@ -52,7 +52,7 @@ def calibration(probs: Array, labels: Indices, out_of_fold: bool = False) -> dic
     """What a model stores of its predictions on held-out images."""
     return {
         "temperature": uncertainty.fit_temperature(probs, labels, cautious=out_of_fold),
-        "truth_probs": np.sort(probs[np.arange(len(labels)), labels]).tolist(),
+        "truth_probs": np.sort(uncertainty.of_truth(probs, labels)).tolist(),
     }
 
 

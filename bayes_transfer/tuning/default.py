@@ -61,7 +61,7 @@ class Tuned:
     chosen: dict[str, Any]
     extras: dict[str, Any]
 
-# %% ../../nbs/tuning/default.ipynb #26b1ce2b
+# %% ../../nbs/tuning/default.ipynb #c9c9c95e
 @dataclass
 class Tuning:
     """`insists` is for a user who gave a prior or a number of steps, and so expects chains."""
@@ -89,9 +89,9 @@ class Tuning:
         scores = uncertainty.scores(probs, labels)
         return {"error": scores["error"], "nll": scores["nll"], "images": len(labels)}
 
-    def _feature_passes(self, features: Features) -> float:
+    def _feature_passes(self, features: Features, sampled: int) -> float:
         """Beyond the screen's own. A sample's features are not reused for the whole set."""
-        count, sampled = len(self.data), len(sample(self.data.strata, self.splits, self.seed)[0])
+        count = len(self.data)
         return len(features.views) * (count + sampled * (sampled < count)) - sampled
 
     def _keep_in_memory(self, rows: Indices) -> None:
@@ -113,13 +113,15 @@ class Tuning:
         rows, splits = sample(self.data.strata, self.splits, self.seed)
         if splits:
             self._keep_in_memory(rows)
-        screen = Screen(rows, splits, self.budget, lambda each: self._feature_passes(each) + chains)
+        screen = Screen(
+            rows, splits, self.budget, lambda each: self._feature_passes(each, len(rows)) + chains
+        )
         screen.choose(like, backbone, size)
         return screen
 
     def _readouts(self, features: Features, screen: Screen) -> dict[str, Readout]:
         rows, shares = np.arange(len(self.data)), None
-        self.budget.spent += features.cost * self._feature_passes(features)
+        self.budget.spent += features.cost * self._feature_passes(features, len(screen.rows))
         if not self.splits:
             blocks = features.read(rows, features.views[:1], [PLAIN])
         else:

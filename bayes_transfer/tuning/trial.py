@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FOLDS', 'WARM', 'MARGIN', 'passes', 'lead', 'Won', 'Trial']
 
-# %% ../../nbs/tuning/trial.ipynb #2095e356
+# %% ../../nbs/tuning/trial.ipynb #aea89847
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +24,9 @@ from ..training.online import TUNERS, tuner_for
 from ..training.recipe import Recipe
 from ..training.transfer import FIRST_VARIANCE
 from .readout import Readout, ReadoutTask
-from ..uncertainty import TINY, Array, fit_temperature, tempered
+from ..uncertainty import TINY, Array, fit_temperature, of_truth, tempered
 
-# %% ../../nbs/tuning/trial.ipynb #27deaddb
+# %% ../../nbs/tuning/trial.ipynb #2f4f3b11
 FOLDS, WARM = 2, 1e-2
 MARGIN = 2  # standard errors: chains triple the time to fit and to predict, so they must earn it
 
@@ -41,7 +41,7 @@ def lead(probs: list[Array], rival: list[Array], labels: Indices) -> tuple[float
     logs = []
     for each in map(np.concatenate, (probs, rival)):
         scaled = tempered(each, fit_temperature(each, labels, cautious=True))
-        logs.append(np.log(scaled[np.arange(len(labels)), labels].clip(TINY)))
+        logs.append(np.log(of_truth(scaled, labels).clip(TINY)))
     gains = logs[0] - logs[1]
     error = gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else np.inf
     return float(gains.mean()), float(error)
