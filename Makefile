@@ -1,20 +1,32 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
-# The versions that the checks and the documented figures use. The package itself allows others.
-TORCH ?= torch==2.14.1 torchvision==0.29.1
+export JUPYTER_PREFER_ENV_PATH := 1
 
 PRESET ?= small
 
-.PHONY: install demo paper test lint export check-export notebooks bench bench-quality bench-default docs
+.PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
+	bench bench-quality bench-default
 
 install: .venv/notebooks.stamp
 
-# One stamp for each extra in settings.ini.
-.venv/%.stamp: settings.ini pyproject.toml setup.py
+# One stamp for each extra in settings.ini. The build uses the locked setuptools too.
+.venv/%.stamp: settings.ini pyproject.toml setup.py requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH) --editable '.[notebooks,$*]'
+	$(BIN)/pip install --quiet -c requirements.lock setuptools
+	$(BIN)/pip install --quiet -c requirements.lock --no-build-isolation --editable '.[notebooks,$*]'
 	touch $@
+
+# Keeps the versions that still fit. `make lock UPGRADE=--upgrade` takes the newest.
+lock:
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile setup.py --all-extras --universal --python-version 3.11 $(UPGRADE) \
+		--quiet --no-annotate --custom-compile-command 'make lock' -o requirements.lock
+
+# GPU containers often have no user but root.
+lab: install
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --allow-root $(OPTIONS) nbs/guides/photos.ipynb
 
 demo: install
 	mkdir -p outputs/digits
@@ -22,6 +34,13 @@ demo: install
 
 test: lint check-export notebooks
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+
+# The tests again, on the lowest versions that settings.ini declares. It downloads another torch.
+test-lowest: .venv/dev.stamp
+	$(BIN)/uv venv --quiet --allow-existing --no-project --python $(BIN)/python .venv/lowest
+	$(BIN)/uv pip install --quiet --no-config --python .venv/lowest --resolution lowest-direct \
+		--editable '.[notebooks,cluster]' 'pytest>=8' 'pytest-xdist>=3.6' 'hypothesis>=6.100' 'torchmetrics>=1.4'
+	OMP_NUM_THREADS=1 .venv/lowest/bin/pytest --numprocesses 2
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from bayes_transfer.swag import SWAG  # noqa: F401
 
 # %% ../nbs/basics/package.ipynb #cc575bf8
+__version__ = "0.1.0"  # as in settings.ini; a bare checkout has no metadata to ask
+
 _all_ = [
     "fit",
     "load",
@@ -44,8 +46,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("bayes_transfer")
     if name not in _HOMES:
         raise AttributeError(f"bayes_transfer has no {name!r}; it offers {', '.join(_HOMES)}.")
     return getattr(import_module(f"bayes_transfer.{_HOMES[name]}"), name)

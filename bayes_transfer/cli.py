@@ -225,7 +225,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)
         return 130
-    except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+    except (ImportError, OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
         print(f"error: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0

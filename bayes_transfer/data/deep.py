@@ -12,19 +12,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import imagecodecs
 import numpy as np
-import tifffile
 from numpy.typing import NDArray
 from PIL import Image
 
-from ..basics.checks import whole
+from ..basics.checks import library, whole
 
 # %% ../../nbs/data/deep.ipynb #eb610fd9
 Array = NDArray[Any]
 MOST_PIXELS, MOST_BYTES = 160_000_000, 2 * 10**9
 # What decoders raise. imagecodecs' own errors are RuntimeErrors.
 UNREADABLE = (
+    ImportError,
     OSError,
     ValueError,
     SyntaxError,
@@ -47,7 +46,7 @@ def check_size(pixels: int, size: int = 0) -> None:
 
 
 def _tiff(path: Path) -> Array | None:
-    with tifffile.TiffFile(path) as file:
+    with library("tifffile", "tifffile", "TIFF").TiffFile(path) as file:
         series = file.series[0]
         page = series.keyframe
         check_size(page.imagelength * page.imagewidth, series.nbytes)
@@ -73,7 +72,11 @@ def read(path: Path) -> Array | None:
     if not head.startswith(b"\x89PNG") or head[24:25] != b"\x10":  # the byte is the bit depth
         return None
     check_size(int.from_bytes(head[16:20]) * int.from_bytes(head[20:24]))
-    array: Array = np.atleast_3d(imagecodecs.png_decode(path.read_bytes()))
+    if head[25] == 0:  # plain grey, which Pillow keeps whole
+        with Image.open(path) as image:
+            return np.atleast_3d(np.asarray(image, np.uint16))
+    codecs = library("imagecodecs", "imagecodecs", "16-bit colour")
+    array: Array = codecs.png_decode(path.read_bytes())
     return array[..., : 3 if array.shape[2] > 2 else 1]
 
 # %% ../../nbs/data/deep.ipynb #29f32bdb

@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from ..basics.checks import whole
+from ..basics.checks import library, whole
 from ..basics.progress import log
 from . import sweeps
 from .records import Variant
@@ -179,13 +179,9 @@ def executor_for(
         return
     if workers is not None:
         raise ValueError("A scheduler brings its own workers. Give one of the two.")
-    try:
-        from distributed import Client
-    except ImportError:
-        raise ImportError(
-            "A scheduler needs Dask. In the checkout: pip install '.[cluster]'"
-        ) from None
-    with Client(scheduler, timeout=20) as client:
+    with library("distributed", "distributed", "A scheduler").Client(
+        scheduler, timeout=20
+    ) as client:
         yield client.get_executor(pure=False)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..basics.checks import library
 from ..data.batches import as_tensor
 from ..data.pictures import Picture
 from .backbones import Backbone, Network
@@ -42,11 +43,8 @@ def check_encoder(backbone: Backbone) -> None:
 
 def deeplab(backbone: Backbone, classes: int) -> DeepLab:
     """The backbone's weights under a new decoder."""
-    from segmentation_models_pytorch import (
-        DeepLabV3Plus,  # slow to import, and classes don't need it
-    )
-
-    model = DeepLabV3Plus(
+    smp = library("segmentation_models_pytorch", "segmentation-models-pytorch", "Segmentation")
+    model = smp.DeepLabV3Plus(
         backbone.spec.architecture,
         encoder_weights=None,
         encoder_output_stride=STRIDE,

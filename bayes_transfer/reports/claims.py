@@ -7,6 +7,7 @@ __all__ = ['METRICS', 'CLAIMS', 'paired', 'verdict', 'table', 'against_fine_tuni
 
 # %% ../../nbs/reports/claims.ipynb #7399549a
 import pandas as pd
+import seaborn as sns
 from matplotlib.figure import Figure
 from scipy import stats
 
@@ -29,11 +30,16 @@ CLAIMS = [  # the first method is said to be the better
 ]
 
 
-def paired(results: pd.DataFrame, first: str, second: str, metric: str) -> dict[str, float]:
-    """`first` less `second`: the mean, its standard error, and half the 95% interval."""
+def _gaps(results: pd.DataFrame, first: str, second: str, metric: str) -> pd.Series:
+    """`first` less `second` for each data set and seed, averaged over sizes."""
     wide = results.pivot_table(metric, ["dataset", "seed", "n"], "method")
-    gaps = wide.reindex(columns=[first, second]).dropna()
-    gaps = (gaps[first] - gaps[second]).groupby(["dataset", "seed"]).mean()
+    both = wide.reindex(columns=[first, second]).dropna()
+    return (both[first] - both[second]).groupby(["dataset", "seed"]).mean()
+
+
+def paired(results: pd.DataFrame, first: str, second: str, metric: str) -> dict[str, float]:
+    """The mean gap, its standard error, and half the 95% interval."""
+    gaps = _gaps(results, first, second, metric)
     reach = gaps.sem() * stats.t.ppf(0.975, len(gaps) - 1)
     return {"mean": gaps.mean(), "sem": gaps.sem(), "reach": reach, "pairs": len(gaps)}
 
@@ -62,26 +68,17 @@ def table(results: pd.DataFrame) -> pd.DataFrame:
 def against_fine_tuning(results: pd.DataFrame) -> Figure:
     """Each method's paired difference from `sgd_init`, for each data set."""
     figure, axes = panels(3, 3.4, 4.2)
-    methods, datasets = (
-        [m for m in results.method.unique() if m != "sgd_init"],
-        results.groupby("dataset", sort=False),
-    )
+    methods = [method for method in results.method.unique() if method != "sgd_init"]
+    style = {"errorbar": "se", "linestyle": "none", "markersize": 4, "err_kws": {"linewidth": 1.2}}
+    dodge = 0.3 * (results.dataset.nunique() > 1)
     for axis, (metric, name) in zip(axes, METRICS.items(), strict=True):
-        for i, (dataset, rows) in enumerate(datasets):
-            gaps = pd.DataFrame([paired(rows, method, "sgd_init", metric) for method in methods])
-            places = gaps.index + 0.25 * (i - (len(datasets) - 1) / 2)
-            axis.errorbar(
-                gaps["mean"],
-                places,
-                xerr=gaps["sem"],
-                fmt="o",
-                markersize=4,
-                capsize=2,
-                label=dataset,
-            )
+        each = {method: _gaps(results, method, "sgd_init", metric) for method in methods}
+        gaps = pd.concat(each, names=["method"]).rename(name).reset_index()
+        sns.pointplot(gaps, x=name, y="method", hue="dataset", dodge=dodge, ax=axis, **style)
+        axis.get_legend().remove()
         axis.axvline(0, color="black", linewidth=0.8)
-        axis.set(xlabel=name, ylim=(len(methods) - 0.4, -0.6))
-        axis.set_yticks(range(len(methods)), methods if axis is axes[0] else [""] * len(methods))
+        axis.set(ylabel="")
+        axis.tick_params(labelleft=axis is axes[0])
         axis.locator_params(axis="x", nbins=5)
     figure.legend(
         *axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False

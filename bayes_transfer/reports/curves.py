@@ -85,13 +85,9 @@ def directions_and_kinds(walks: pd.DataFrame, kinds: pd.DataFrame) -> Figure:
     left.set_title("source loss about the mean")
     left.legend(fontsize="small")
     for axis, metric in zip(rest, ("error", "nll"), strict=True):
-        values = kinds.groupby("objective", sort=False)[metric]
-        axis.bar_label(
-            axis.bar(values.mean().index, values.mean(), yerr=values.sem().fillna(0)), fmt="%.3f"
-        )
-        axis.set(ylabel=figures.LABELS[metric], xlabel="the prior's objective")
+        figures.bars(axis, kinds, metric, "objective")
+        axis.set(xlabel=figures.LABELS[metric], ylabel="the prior's objective")
         axis.set_title(f"{kinds.dataset.iloc[0]}, n = {kinds.n.iloc[0]}", parse_math=False)
-        axis.margins(y=0.12)
     return figure
 
 

@@ -10,7 +10,7 @@ import platform
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib import import_module
 from typing import Any
 
 from ..basics.checks import updated
@@ -32,8 +32,10 @@ from ..tuning.default import Tuning, default_recipe
 
 # %% ../../nbs/training/fitter.ipynb #581ae6eb
 def versions() -> dict[str, str]:
-    packages = ("bayes_transfer", "torch", "timm", "numpy", "scikit-learn")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+    modules = {name: name for name in ("bayes_transfer", "torch", "timm", "numpy")}
+    modules["scikit-learn"] = "sklearn"
+    found = {name: str(import_module(module).__version__) for name, module in modules.items()}
+    return {"python": platform.python_version()} | found
 
 
 def _record(
