@@ -14,6 +14,10 @@ import bayes_transfer as bt
 CLASSES = ["red", "green", "blue"]
 SETTINGS = "image_size=32 steps=4 batch_size=4 lr=0.001 weight_decay=0.001 variances=1e-4,1e-3"
 SOURCE = "image_size=32 batch_size=4 burn_in=0 cycles=3 cycle_steps=2 fisher_batches=2"
+COLOURS = np.array([[0, 0, 0], [200, 0, 0], [0, 200, 0]], np.uint8)
+# The sampled fit in stored/formats.tar.xz.
+STORED_FIT = {"image_size": 16, "steps": 8, "batch_size": 8, "temperature": 0.01, "scale": "elbo"}
+STORED_FIT |= {"mixed_precision": False, "device": "cpu"}
 
 
 class TinyNet(nn.Module):
@@ -42,6 +46,22 @@ def write_folders(root, images, labels):
     for i, (image, label) in enumerate(zip(images, labels, strict=True)):
         (root / label).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(root / label / f"{i:03d}.png")
+
+
+def stripes(i):
+    """An image of three stripes, at a size of its own, and its mask."""
+    mask = np.zeros((40 + 3 * i, 50 - i), np.uint8)
+    mask[:, 10 + i : 35], mask[25:] = 1, 2
+    return COLOURS[mask], mask
+
+
+def write_stripes(root, encode=Image.fromarray, count=4):
+    for folder in ("images", "masks"):
+        (root / folder).mkdir(parents=True)
+    for i, (image, mask) in enumerate(map(stripes, range(count))):
+        Image.fromarray(image).save(root / "images" / f"{i}.jpg", quality=95)
+        encode(mask).save(root / "masks" / f"{i}.png")
+    return root
 
 
 def random_prior(shapes, rank, seed=0, decades=(-2, 0), dtype=torch.float64):

@@ -1,8 +1,5 @@
 """The self-tuning default: its maths, its choices, its budget and its stored form."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 import timm
@@ -23,8 +20,6 @@ from bayes_transfer.models.backbones import open_backbone
 from bayes_transfer.storage.files import read_tensors
 from bayes_transfer.training.recipe import Recipe, augmentation
 from bayes_transfer.tuning import budget, default, features, heads, screen, trial
-
-STORED = Path(__file__).parent / "stored"
 
 
 def spots(count, seed):
@@ -248,14 +243,6 @@ def test_what_turns_the_default_off(photos, tiny):
         bt.fit(photos / "train", time_budget=60, inference="map", lr=0.1, **tiny)
     with pytest.raises(ValueError, match="time_budget must be"):
         bt.fit(photos / "train", time_budget=0, **tiny)
-
-
-def test_a_model_of_format_1_opens_whole():
-    model = bt.load(STORED / "model-1", backbone=TinyNet(), device="cpu")
-    found = model.predict(colour_images(1, 2)[0])
-    wanted = json.loads((STORED / "model-1-probs.json").read_text())
-    np.testing.assert_allclose(found.probs, wanted, atol=0.02 if model._hardware.bfloat16 else 1e-5)
-    assert len(found.sets(0.8)) == 3
 
 
 def test_large_photos_are_decoded_once_and_seen_as_prediction_sees_them(

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from helpers import COLOURS, stripes, write_stripes
 from PIL import Image
 from sklearn import metrics
 from torchmetrics.functional.classification import multiclass_calibration_error
@@ -16,29 +17,15 @@ from bayes_transfer.training.chains import Chain, Point
 from bayes_transfer.training.masks import MaskTask, PixelScores, random_crop
 from bayes_transfer.training.recipe import Recipe
 
-COLOURS = np.array([[0, 0, 0], [200, 0, 0], [0, 200, 0]], np.uint8)
-
 
 def scene(i):
-    """Three stripes, at a size of its own."""
-    mask = np.zeros((40 + 3 * i, 50 - i), np.uint8)
-    mask[:, 10 + i : 35], mask[25:] = 1, 2
-    return mask
+    return stripes(i)[1]
 
 
 def palette(mask, colours=COLOURS):
     image = Image.fromarray(mask)
     image.putpalette(colours.tobytes())
     return image
-
-
-def write_pairs(root, encode=Image.fromarray, count=4):
-    for folder in ("images", "masks"):
-        (root / folder).mkdir(parents=True)
-    for i in range(count):
-        Image.fromarray(COLOURS[scene(i)]).save(root / "images" / f"{i}.jpg", quality=95)
-        encode(scene(i)).save(root / "masks" / f"{i}.png")
-    return root
 
 
 def read(root, **options):
@@ -89,7 +76,7 @@ def read(root, **options):
     ],
 )
 def test_masks_in_every_form(tmp_path, encode, listing, ignore, names):
-    write_pairs(tmp_path, encode)
+    write_stripes(tmp_path, encode)
     if listing:
         (tmp_path / "classes.txt").write_bytes(listing.encode())
     classes, found = read(tmp_path, ignore=ignore)
@@ -98,7 +85,7 @@ def test_masks_in_every_form(tmp_path, encode, listing, ignore, names):
 
 
 def test_bad_masks_are_reported_by_file_before_training(tmp_path):
-    write_pairs(tmp_path)
+    write_stripes(tmp_path)
     (tmp_path / "classes.txt").write_text("a\nb\nc")
     Image.fromarray(scene(0)).save(tmp_path / "masks" / "1.png")
     Image.fromarray(scene(2) + 5).save(tmp_path / "masks" / "2.png")
@@ -170,7 +157,7 @@ def test_streamed_scores_match_scikit_learn_with_absent_classes():
 
 
 def test_n_counts_images_and_the_loss_is_a_mean_over_labelled_pixels(tmp_path, resnet18):
-    data = open_masks(write_pairs(tmp_path), "train")
+    data = open_masks(write_stripes(tmp_path), "train")
     task = MaskTask(
         open_backbone(resnet18),
         Recipe(image_size=64, batch_size=2),
@@ -200,7 +187,7 @@ def test_fit_with_a_classification_prior_then_save_load_and_predict(tmp_path, re
     )
     options = {"image_size": 32, "batch_size": 4, "steps": 40, "chains": 1, "batchnorm": "train"}
     options |= {"lr": 0.02, "head_lr_factor": 5}
-    root = write_pairs(tmp_path / "data", palette)
+    root = write_stripes(tmp_path / "data", palette)
     model = bt.fit(
         root,
         task="segmentation",
@@ -242,7 +229,7 @@ def test_tiles_join_without_seams(monkeypatch):
 
 
 def test_the_command_line_writes_masks(resnet18, tmp_path, capsys):
-    data, model, out = write_pairs(tmp_path / "data"), tmp_path / "model", tmp_path / "masks"
+    data, model, out = write_stripes(tmp_path / "data"), tmp_path / "model", tmp_path / "masks"
     quick = {"method": "sgd_init", "image_size": 32, "steps": 4, "batch_size": 2}
     fitted = bt.fit(data, task="segmentation", backbone=resnet18, out=model, **quick)
     assert main(["predict", str(model), str(data)]) == 1 and "need --out" in capsys.readouterr().err

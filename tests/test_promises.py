@@ -1,0 +1,130 @@
+"""Programs and files of earlier releases keep working."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import public
+import pytest
+from helpers import STORED_FIT, TinyNet, colour_images, stripes
+from victim import counting
+
+import bayes_transfer as bt
+from bayes_transfer.experiments.study import Study
+from bayes_transfer.storage.files import read_record
+
+STORED = Path(__file__).parent / "stored"
+SNAPSHOT = json.loads((STORED / "public.json").read_text())
+
+
+def accepts(now, before):
+    """Whether every call that the old signature took is still taken, with the same defaults."""
+    positional = [[p[0] for p in each if p[1].startswith("POSITIONAL")] for each in (now, before)]
+    defaults, old = ({p[0]: p[2] for p in each} for each in (now, before))
+    new = [p for p in now if p[0] not in old and not p[1].startswith("VAR")]
+    return (
+        positional[0][: len(positional[1])] == positional[1]
+        and all(name in defaults and value in (None, defaults[name]) for name, value in old.items())
+        and all(p[2] is not None for p in new)
+    )
+
+
+def test_the_signature_check_can_fail():
+    before = public.signature(lambda a, b=1: 0)
+    assert accepts(public.signature(lambda a, b=1, *, c=2: 0), before)
+    for changed in (lambda a: 0, lambda a, b=2: 0, lambda a, c=0, b=1: 0, lambda a, b=1, *, c: 0):
+        assert not accepts(public.signature(changed), before)
+
+
+def test_every_released_name_is_there_and_takes_the_same_calls():
+    for name, before in SNAPSHOT["names"].items():
+        now = public.describe(name)
+        for member, signature in before.items():
+            assert member in now and accepts(now[member] or [], signature or []), (name, member)
+
+
+@pytest.mark.parametrize("part", ["flags", "parameters"])
+def test_every_released_flag_and_notebook_parameter_is_there(part):
+    now = getattr(public, part)()
+    for owner, before in SNAPSHOT[part].items():
+        assert set(before) <= set(now[owner]), owner
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    with tarfile.open(STORED / "formats.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def wanted(stored, name):
+    return json.loads((stored / "wanted.json").read_text())[name]
+
+
+def test_a_prior_of_format_1(stored):
+    prior = bt.load_prior(stored / "prior.safetensors")
+    fingerprint, density = wanted(stored, "prior")
+    assert prior.fingerprint == fingerprint and prior.info["source"]["images"] == 24
+    assert prior.log_prob(dict(TinyNet().named_parameters())).item() == pytest.approx(density)
+
+
+def test_a_model_of_format_1_opens_whole(monkeypatch):
+    monkeypatch.setattr("bayes_transfer.models.hardware._has_bfloat16", lambda device: False)
+    model = bt.load(STORED / "model-1", backbone=TinyNet(), device="cpu")
+    found = model.predict(colour_images(1, 2)[0])
+    wanted = json.loads((STORED / "model-1-probs.json").read_text())
+    np.testing.assert_allclose(found.probs, wanted, atol=1e-5)
+    assert len(found.sets(0.8)) == 3
+
+
+@pytest.mark.parametrize("name", ["default", "sampled"])
+def test_a_classifier_of_format_2_predicts_the_same_and_again_once_saved(stored, name, tmp_path):
+    options = {"backbone": TinyNet() if name == "sampled" else None, "device": "cpu"}
+    first = bt.load(stored / name, **options)
+    first.save(tmp_path)
+    for model in (first, bt.load(tmp_path, **options)):
+        found = model.predict(colour_images(2, 2)[0])
+        table = found.to_frame().drop(columns=["path", "label"])
+        np.testing.assert_allclose(table, wanted(stored, name)["table"], atol=1e-4)
+        assert [sorted(names) for names in found.sets(0.8)] == wanted(stored, name)["sets"]
+        assert model.record == json.loads((stored / name / "model.json").read_text())["record"]
+        with pytest.raises(ValueError, match="24 of these images were trained on"):
+            model.calibrate(colour_images(8, 0))
+
+
+def test_a_segmenter_of_format_2_predicts_the_same_and_again_once_saved(stored, tmp_path):
+    """The image is large enough for the atrous rates to matter."""
+    first, (masks, entropy) = (
+        bt.load(stored / "segmenter", device="cpu"),
+        wanted(stored, "segmenter"),
+    )
+    first.save(tmp_path)
+    for model in (first, bt.load(tmp_path, device="cpu")):
+        found = model.predict(stripes(0)[0].repeat(6, 0).repeat(6, 1))
+        assert found.masks[0][::12, ::12].tolist() == masks and len(np.unique(masks)) > 1
+        np.testing.assert_allclose(found.uncertainty[0][::12, ::12], entropy, atol=1e-3)
+
+
+def test_a_finished_fit_is_found_and_a_stopped_one_goes_on(stored):
+    def fit(out):
+        with counting() as made:
+            model = bt.fit(colour_images(8, 0), backbone=TinyNet(), out=out, **STORED_FIT)
+        return model.predict(colour_images(2, 2)[0]).probs, len(made)
+
+    (afresh, total), (resumed, left) = fit(None), fit(stored / "stopped")
+    assert left == total - 13 and fit(stored / "sampled")[1] == 0
+    np.testing.assert_allclose(resumed, afresh, atol=1e-3)
+
+
+def test_a_run_record_is_reused_and_a_failure_opens(stored, tmp_path):
+    for seed, split in enumerate(("train", "test")):
+        images, labels = colour_images(6, seed)
+        np.savez(tmp_path / f"{split}.npz", images=images, labels=labels)
+    options = {"backbone": TinyNet(), "settings": "image_size=16 steps=4", "out": stored}
+    (record,) = (read_record(path, "run") for path in stored.glob("runs/*"))
+    with counting() as made:
+        study = Study("classification", tmp_path, methods="l2sp", keep_weights=False, **options)
+        assert study.compare()[0].row["nll"] == record["test"]["nll"] and not made
+    assert "ZeroDivision" in read_record(next(stored.glob("failures/*")), "failure")["error"]
