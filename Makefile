@@ -46,10 +46,13 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 export: .venv/dev.stamp
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
+	find bayes_transfer -name '*.py' -delete  # or a module would outlive its notebook
+	find bayes_transfer -name __pycache__ -prune -exec rm -r {} + && find bayes_transfer -empty -type d -delete
 	$(BIN)/nbdev-export
 
 # Exports into an empty copy, so that a stale module shows as well as a changed one.

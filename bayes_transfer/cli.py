@@ -69,10 +69,14 @@ def _fit(arguments: Namespace) -> None:
     names = "task backbone prior scale inference val augment channels image_size seed device out"
     options = _given(arguments, *names.split(), "skip_unreadable", "time_budget")
     options |= as_settings(" ".join(arguments.set))
-    if arguments.calibrate and (
-        arguments.task == "segmentation" or not Path(arguments.calibrate).exists()
-    ):
-        raise ValueError("--calibrate needs a classifier, and labelled images that exist.")
+    if arguments.calibrate:
+        from bayes_transfer.api import MODELS
+
+        if (
+            not hasattr(MODELS[arguments.task], "calibrate")
+            or not Path(arguments.calibrate).exists()
+        ):
+            raise ValueError("--calibrate needs a classifier, and labelled images that exist.")
     model = bt.fit(arguments.data, **options)
     if arguments.calibrate:
         model.calibrate(arguments.calibrate).save(arguments.out)
@@ -98,19 +102,27 @@ def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
     print(f"Wrote {len(paths)} masks to {folder}")
 
 
-def _predict(arguments: Namespace) -> str | None:
-    model = _model(arguments)
-    data = arguments.data[0] if len(arguments.data) == 1 else arguments.data
-    if model.task == "segmentation":
-        _write_masks(model, data, arguments)
-        return None
+def _table(model: Any, data: Any, arguments: Namespace) -> str:
     if arguments.sets is not None:
-        model._no_predictions().sets(arguments.sets)  # fails now if it is going to
+        model._fit.predictor.calibration.least_in_a_set(
+            arguments.sets
+        )  # fails now if it is going to
     found = model.predict(data, skip_unreadable=arguments.skip_unreadable)
     frame = found.to_frame()
     if arguments.sets is not None:
         frame.insert(3, "set", [sorted(names) for names in found.sets(arguments.sets)])
     return _formatted(frame, arguments, "csv")
+
+
+_PREDICT: dict[str, Callable[..., str | None]] = {
+    "classification": _table,
+    "segmentation": _write_masks,
+}
+
+
+def _predict(arguments: Namespace) -> str | None:
+    model, data = _model(arguments), arguments.data
+    return _PREDICT[model.task](model, data[0] if len(data) == 1 else data, arguments)
 
 
 def _evaluate(arguments: Namespace) -> str:
@@ -119,16 +131,16 @@ def _evaluate(arguments: Namespace) -> str:
 
 
 def _report(arguments: Namespace) -> None:
-    if (model := _model(arguments)).task != "classification":
+    if not hasattr(model := _model(arguments), "report"):
         raise ValueError("report is for classifiers. For masks use evaluate, or plot in Python.")
     print(f"Wrote {model.report(arguments.data, arguments.out, unfamiliar=arguments.unfamiliar)}")
 
 
 def _inspect(arguments: Namespace) -> str:
-    from bayes_transfer.models import fitted
+    from bayes_transfer.models import folder
 
-    if (Path(arguments.path) / fitted.INDEX).exists():
-        index = fitted.read_index(Path(arguments.path))
+    if (Path(arguments.path) / folder.INDEX).exists():
+        index = folder.read_index(Path(arguments.path))
         facts = {key: index[key] for key in ("format", "version", "task", "classes")}
         facts |= {"samples": len(index["samples"]), "calibrated": "calibration" in index["extras"]}
         return _formatted(facts | index["record"], arguments, "json")
@@ -166,7 +178,7 @@ def _parser() -> ArgumentParser:
     fit = command("fit", _fit, "fit a model; the same command resumes it")
     fit("data", help="class folders, a CSV or Excel table, an .npz, or a data set's name")
     fit("--out", default="model", help="the folder to write (%(default)s)")
-    fit("--task", choices=["classification", "segmentation"])
+    fit("--task", choices=list(_PREDICT), default="classification")
     fit("--prior", help="a file, a Hub id, or the prefix of the authors' files")
     fit("--scale", type=_scale, help="auto, grid, marglik, elbo, or numbers")
     fit("--inference", choices=["auto", "sghmc", "sgld", "map"])

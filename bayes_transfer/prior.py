@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from .basics.checks import listing, number, one_of, whole
-from .priors import describe
-from .priors.blocks import Block, capacitance_root, compact, is_constant, wide
+from .gaussian import describe
+from .gaussian.blocks import Block, capacitance_root, compact, is_constant, wide
+from .gaussian.prior_file import write_prior
 from .storage.files import PathLike, digest, write_text
-from .storage.prior_file import write_prior
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

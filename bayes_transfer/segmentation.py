@@ -7,23 +7,18 @@ __all__ = ['MaskPredictions', 'Segmenter']
 
 # %% ../nbs/05_segmentation.ipynb #88bc3e1d
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .basics.progress import track
-from .basics.seeds import seeded
-from .data.masks import Reading, check_masks
 from .data.named import open_images
-from .data.named_masks import locate_images, open_masks
-from .data.sets import ImageSet
-from .models.backbones import Network
-from .models.deeplab import deeplab, tile_probs
-from .models.fitted import Fitted
-from .models.posterior import entropy
-from .training.masks import score_masks
+from .data.named_masks import locate_images
+from .models.model import Model
+from .networks.deeplab import tile_probs
+from .networks.predictor import entropy
+from .tasks.masks import score_masks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -39,29 +34,16 @@ class MaskPredictions:
     uncertainty: list[NDArray[np.float32]] = field(repr=False)
 
 
-class Segmenter(Fitted):
+class Segmenter(Model):
     """A fitted segmentation model."""
 
     task = "segmentation"
-
-    @cached_property
-    def _net(self) -> Network:
-        with seeded("placeholder"):
-            net = deeplab(self._backbone, len(self.classes))
-        self._hardware.place(net)
-        return net
-
-    def _labelled(self, data: Any, skip_unreadable: bool = False) -> ImageSet:
-        reading = Reading.restored(self.classes, self._extras["reading"])
-        images = self._as_trained(open_masks(data, "test", reading=reading), skip_unreadable)
-        check_masks(images)
-        return images
 
     def predict(self, data: Any, *, skip_unreadable: bool = False) -> MaskPredictions:
         """For a file, a folder, a list, an array or a Dataset of images of any sizes."""
         images = self._as_trained(open_images(locate_images(data)), skip_unreadable)
         found = MaskPredictions(self.classes, images.names, [], [])
-        tiles = tile_probs(self._net, self._samples, images.pictures, self._hardware)
+        tiles = tile_probs(self._fit.predictor, images.pictures)
         for tile, probs in track(tiles, len(images), "predicting"):
             if tile.image == len(found.masks):
                 found.masks.append(np.empty(tile.shape, np.uint8))
@@ -72,9 +54,7 @@ class Segmenter(Fitted):
 
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]:
         """mIoU, pixel accuracy, NLL a pixel, ECE, and under "iou" each class's IoU."""
-        scores = score_masks(
-            self._net, self._samples, self._labelled(data, skip_unreadable), self._hardware
-        )
+        scores = score_masks(self._fit.predictor, self._labelled(data, "test", skip_unreadable))
         return {**scores.scores(), "iou": dict(zip(self.classes, scores.iou(), strict=True))}
 
     def plot(self, data: Any, count: int = 4) -> "Figure":

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from .basics.checks import one_of, whole
+from .gaussian.blocks import Block
 from .prior import GaussianPrior
-from .priors.blocks import Block
 
 # %% ../nbs/00_swag.ipynb #ad0235b6
 class SWAG:

@@ -16,8 +16,7 @@ import timm
 from PIL import Image
 
 import bayes_transfer as bt
-from bayes_transfer.models import posterior
-from bayes_transfer.models.backbones import open_backbone
+from bayes_transfer.networks.backbones import open_backbone
 from benchmarks.common import synthetic_prior
 from benchmarks.scaling import noise_images, small_model
 
@@ -78,7 +77,6 @@ def _learn(rank: int) -> int:
 
 def _predict(count: int) -> int:
     model, photos = small_model(1), [np.zeros((8, 8, 3), np.uint8)] * count
-    posterior.BUDGET //= 64  # as full at 32 px as it would be at 256 px
     return _rise(lambda: model.predict(photos))
 
 

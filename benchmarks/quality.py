@@ -20,16 +20,20 @@ import torch
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
 from bayes_transfer.basics.checks import one_of
+from bayes_transfer.basics.process import keep_freed_memory
 from bayes_transfer.basics.seeds import generator
 from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.experiments.presets import get_preset
-from bayes_transfer.models import hardware
-from bayes_transfer.models.backbones import DEFAULT, open_backbone
+from bayes_transfer.fitters.by_chains import ChainFitter
+from bayes_transfer.networks import hardware
+from bayes_transfer.networks.backbones import DEFAULT, open_backbone
+from bayes_transfer.recipes.methods import METHODS, Approach
 from bayes_transfer.reports.tables import markdown
 from bayes_transfer.storage.files import write_text
 from bayes_transfer.storage.work import locked
-from bayes_transfer.training.fitter import Fitter, versions
-from bayes_transfer.training.recipe import METHODS
+from bayes_transfer.tasks.classes import CLASSES
+from bayes_transfer.tasks.examples import Examples
+from bayes_transfer.training.records import versions
 from benchmarks.tasks import TASKS, training_and_test
 
 FOLDER, SEEDS = Path("outputs/quality"), (0, 1, 2)
@@ -46,11 +50,11 @@ def ece_if_calibrated(confidence: uncertainty.Array) -> float:
     return float(np.mean([uncertainty.ece(uncertainty.bin_sums(confidence, o)) for o in outcomes]))
 
 
-def tested(model: Any, test: ImageSet, seconds: float) -> dict[str, Any]:
+def tested(model: bt.Classifier, test: ImageSet, seconds: float) -> dict[str, Any]:
     found, labels = model.predict(test), test.with_classes(model.classes).strata
     scores: dict[str, Any] = uncertainty.scores(found.probs, labels)
     scores["ece_if_calibrated"] = ece_if_calibrated(found.probs.max(1))
-    if "truth_probs" in model._extras.get("calibration", {}):
+    if found._calibration.truth_probs:
         pairs = zip(labels, found.sets(0.9), strict=True)
         scores["coverage_90"] = np.mean([model.classes[label] in names for label, names in pairs])
     return scores | {"seconds": seconds, "chosen": model.record["chosen"]}
@@ -61,15 +65,18 @@ def _baselines(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[st
     like = get_preset("small", "classification", "cifar10" if name == "tiles" else name).recipe
     recipe = replace(like, image_size=TASKS[name].size, chains=3)
     start, backbone = time.process_time(), open_backbone(DEFAULT)
-    fitter = Fitter(train, backbone, recipe, "auto", seed)
-    probe, shared = fitter.fit(METHODS["probe"], None, "grid"), time.process_time() - start
-    fitter.transfer._rate()
+    fitter = ChainFitter(
+        examples=Examples(CLASSES, train), backbone=backbone, recipe=recipe, seed=seed
+    )
+    probe = bt.Classifier(fitter.taking(Approach(METHODS["probe"])).fit())
+    shared = time.process_time() - start
+    fitter.stages._rate()
     seconds = dict.fromkeys(BASELINES, time.process_time() - start)
     found = {"probe": tested(probe, test, shared)}
     for label, method in BASELINES.items():
         prior = bt.GaussianPrior.isotropic(backbone.module) if method.prior else None
         start = time.process_time()
-        model = fitter.fit(method, prior, "grid")
+        model = bt.Classifier(fitter.taking(Approach(method, prior, "grid")).fit())
         # The ensemble reuses the search and the run of fine-tuning.
         before = seconds["fine-tuning" if label == "ensemble" else label]
         seconds[label] = before + time.process_time() - start
@@ -139,7 +146,7 @@ def summary(frame: pd.DataFrame) -> str:
 
 def main(names: list[str]) -> None:
     logging.getLogger("bayes_transfer").setLevel("WARNING")
-    hardware.keep_freed_memory()
+    keep_freed_memory()
     for name in names:
         one_of("task", name, TASKS)
         training_and_test(name, 0, 1)  # missing data stops it now

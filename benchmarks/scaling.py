@@ -9,7 +9,7 @@ import timm
 import torch
 
 import bayes_transfer as bt
-from bayes_transfer.models.hardware import choose
+from bayes_transfer.networks.hardware import choose
 from benchmarks.common import in_turns, synthetic_prior
 
 

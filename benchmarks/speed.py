@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from bayes_transfer.basics.checks import one_of
-from bayes_transfer.models.hardware import choose
-from bayes_transfer.training.fitter import versions
+from bayes_transfer.networks.hardware import choose
+from bayes_transfer.training.records import versions
 from benchmarks import memory, scaling, update, whole_run
 
 BENCHMARKS = {

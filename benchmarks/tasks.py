@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayes_transfer.basics import splits
 from bayes_transfer.basics.seeds import generator
-from bayes_transfer.data import named, named_masks, sets, splits
+from bayes_transfer.data import named, named_masks, sets
 from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.storage.files import data_root
 

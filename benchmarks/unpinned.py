@@ -16,9 +16,9 @@ import torch
 import bayes_transfer as bt
 from bayes_transfer.basics.checks import one_of
 from bayes_transfer.data.sets import ImageSet
-from bayes_transfer.models.backbones import DEFAULT
+from bayes_transfer.networks.backbones import DEFAULT
 from bayes_transfer.storage.files import write_text
-from bayes_transfer.training.fitter import versions
+from bayes_transfer.training.records import versions
 from benchmarks.memory import status
 from benchmarks.quality import tested
 from benchmarks.tasks import training_and_test

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from bayes_transfer import SGHMC
-from bayes_transfer.models.hardware import choose
+from bayes_transfer.networks.hardware import choose
 from benchmarks.common import as_distribution, flatten, in_turns, noisy_sgd_step, synthetic_prior
 
 RANK, N, LR, TEMPERATURE = 5, 1000, 1e-3, 1e-4

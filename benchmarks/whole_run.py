@@ -15,14 +15,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import transforms
 
-from bayes_transfer import GaussianPrior, uncertainty
+from bayes_transfer import Classifier, GaussianPrior, uncertainty
 from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.experiments.records import Variant
 from bayes_transfer.experiments.study import Study
-from bayes_transfer.models import probe
+from bayes_transfer.fitters.by_chains import ChainFitter
+from bayes_transfer.inference import probe
+from bayes_transfer.recipes.methods import METHODS, Approach
+from bayes_transfer.recipes.recipe import Recipe
 from bayes_transfer.sgmcmc import DAMPING_PER_LR
-from bayes_transfer.training.fitter import Fitter
-from bayes_transfer.training.recipe import METHODS, Recipe
+from bayes_transfer.tasks.classes import CLASSES
+from bayes_transfer.tasks.examples import Examples
 from benchmarks.common import as_distribution, flatten, noisy_sgd_step
 
 BICUBIC = transforms.InterpolationMode.BICUBIC
@@ -91,11 +94,13 @@ def pets() -> dict[str, float]:
     assert prior is not None
     prior, recipe = prior.rescale(1e-4 / prior.mean_variance), replace(study.recipe, lr=(0.001,))
     start = time.perf_counter()
-    model = Fitter(train, study.backbone, recipe, "auto", 0).fit(
-        METHODS["bnn_learned_single"], prior, (1.0,)
+    approach = Approach(METHODS["bnn_learned_single"], prior, (1.0,))
+    fitter = ChainFitter(
+        examples=Examples(CLASSES, train), backbone=study.backbone, recipe=recipe, approach=approach
     )
+    model = Classifier(fitter.fit())
     ours, middle = model.evaluate(study.test), time.perf_counter()
-    usual = _usual(study, train, prior, recipe, model.record["chosen"]["head_precision"])
+    usual = _usual(study, train, prior, recipe, model.record["chosen"]["head_precision"] or 0)
     times = {"ours, s": middle - start, "usual, s": time.perf_counter() - middle}
     scores = {
         f"{side}, {key}": found[key]

@@ -87,6 +87,12 @@ def parameters_at(weights):
     return {name: nn.Parameter(w.detach().clone()) for name, w in weights.items()}
 
 
+def states(model):
+    """The weights of each of a model's samples, as bytes."""
+    samples = model._fit.predictor.samples
+    return [b"".join(t.numpy().tobytes() for t in s.state_dict().values()) for s in samples]
+
+
 def peak_memory(code, *arguments):
     """The most bytes that a fresh process holds while it runs `code`."""
     if not Path("/proc/self/status").exists():

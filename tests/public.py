@@ -4,7 +4,6 @@ python tests/public.py > tests/stored/public.json
 """
 
 import ast
-import dataclasses
 import inspect
 import json
 import pkgutil
@@ -62,9 +61,8 @@ def signature(function):
 
 
 def members(kind):
-    fields = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     ours = [base for base in kind.__mro__ if base.__module__.startswith("bayes_transfer")]
-    found = {*fields, *(name for base in ours for name in vars(base))}
+    found = {name for base in ours for name in [*vars(base), *inspect.get_annotations(base)]}
     return sorted(name for name in found if not name.startswith("_"))
 
 

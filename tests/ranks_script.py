@@ -10,18 +10,18 @@ from helpers import TinyNet
 
 import bayes_transfer as bt
 from bayes_transfer.storage.files import digest
-from bayes_transfer.training.classes import ClassTask
+from bayes_transfer.training.scales import ScaleLearner
 
 photos, folder = map(Path, sys.argv[1:])
-seen, real = [], ClassTask.loss
+seen, real = [], ScaleLearner.loss
 
 
 def loss(self, net, batch):
-    seen.append([len(batch[0]), digest(batch[0]), digest(dict(net.named_parameters()))])
+    seen.append([len(batch.pixels), digest(batch.pixels), digest(dict(net.named_parameters()))])
     return real(self, net, batch)
 
 
-ClassTask.loss = loss
+ScaleLearner.loss = loss
 options = {"image_size": 16, "steps": 8, "batch_size": 8, "device": "cpu", "lr": [0.001, 0.003]}
 model = bt.fit(
     photos,

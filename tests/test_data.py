@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from bayes_transfer.data import augment, named, splits
+from bayes_transfer.basics import splits
+from bayes_transfer.data import augment, named
 from bayes_transfer.data.pictures import Picture
 from bayes_transfer.storage.files import data_root
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TinyNet, colour_images, write_folders
+from helpers import TinyNet, colour_images, states, write_folders
 from PIL import Image
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct
@@ -13,13 +13,15 @@ from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
+from bayes_transfer.basics.splits import folds
 from bayes_transfer.data.named import open_images
-from bayes_transfer.data.splits import folds
-from bayes_transfer.models import dinov2, layers
-from bayes_transfer.models.backbones import open_backbone
+from bayes_transfer.default import budget, features, screen, trial
+from bayes_transfer.fitters import by_heads
+from bayes_transfer.inference import heads
+from bayes_transfer.networks import dinov2, layers
+from bayes_transfer.networks.backbones import open_backbone
+from bayes_transfer.recipes.recipe import Recipe, augmentation
 from bayes_transfer.storage.files import read_tensors
-from bayes_transfer.training.recipe import Recipe, augmentation
-from bayes_transfer.tuning import budget, default, features, heads, screen, trial
 
 
 def spots(count, seed):
@@ -103,7 +105,7 @@ def test_earlier_layers_solve_what_the_probe_cannot_and_the_model_is_kept(
     assert chosen["head"] == "layers"
     assert chosen["estimates"]["model"]["nll"] < 0.5 * chosen["estimates"]["probe"]["nll"]
     assert (
-        f"(the probe: error {chosen['estimates']['probe']['error']:.1%}" in capsys.readouterr().out
+        f"(the probe: error {chosen['estimates']['probe']['error']:.1%}" in capsys.readouterr().err
     )
     assert model.evaluate((images, labels))["error"] < 0.05
     found, again = model.predict(images), bt.load(tmp_path).predict(images)
@@ -142,7 +144,7 @@ def test_out_of_fold_sets_cover_about_as_promised(tiny):
 def test_no_fold_is_scored_by_a_head_that_saw_its_group(photos, tiny, monkeypatch):
     seen, real = [], heads.fit_heads
     monkeypatch.setattr(
-        "bayes_transfer.tuning.readout.fit_heads", lambda *a: seen.extend(a[3]) or real(*a)
+        "bayes_transfer.default.readout.fit_heads", lambda *a: seen.extend(a[3]) or real(*a)
     )
     groups = np.arange(24) % 8 // 2
     bt.fit(photos / "train", groups=groups, **tiny)
@@ -162,7 +164,7 @@ def test_chains_are_kept_only_while_they_lead(
     monkeypatch.setattr(trial.Trial, "_chain", lambda *a: run.append(len(a[1])) or real(*a))
     model = bt.fit(photos / "train", out=tmp_path, **tiny)
     assert len(run) == chains and model.record["chosen"].get("temperature") == temperature
-    assert len(model._samples) == (3 if temperature else 1) and (run[-1] == 24) == bool(temperature)
+    assert len(states(model)) == (3 if temperature else 1) and (run[-1] == 24) == bool(temperature)
     assert bt.load(tmp_path, backbone=TinyNet()).evaluate(photos / "test")["error"] < 0.1
 
 
@@ -215,9 +217,9 @@ def test_a_large_set_is_screened_on_a_sample_and_keeps_the_blocks_that_fit(small
     monkeypatch.setattr(screen, "MOST_TRAINING", 20)
     monkeypatch.setattr(screen, "MOST_HELD_OUT", 10)
     monkeypatch.setattr(features, "IN_A_FILE", 25)
-    monkeypatch.setattr(default, "MOST_NUMBERS", 60 * 200)
+    monkeypatch.setattr(by_heads, "MOST_NUMBERS", 60 * 200)
     model = bt.fit(spots(40, 0), val=spots(20, 2), backbone=small_timm, image_size=32, steps=4)
-    assert sum(model._extras["readout"]["widths"].values()) <= 200
+    assert sum(model._fit.predictor.samples[0].layout.widths.values()) <= 200
     assert model.record["chosen"]["estimates"]["model"]["images"] == 20
     assert model.evaluate(spots(40, 1))["error"] < 0.1
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import SETTINGS, SOURCE
+from helpers import SETTINGS, SOURCE, colour_images, write_folders, write_stripes
 
 from bayes_transfer import papermill_engine
 from bayes_transfer.data.pictures import Picture
 from bayes_transfer.experiments import trust
 from bayes_transfer.experiments.records import table
 from bayes_transfer.experiments.study import Study
-from bayes_transfer.training.transfer import Transfer
+from bayes_transfer.fitters.by_chains import ChainFitter
 
 NOTEBOOK = Path(__file__).resolve().parents[1] / "nbs" / "04_classification.ipynb"
 
@@ -51,7 +51,7 @@ def test_no_test_image_reaches_training_tuning_or_the_prior(
 
 def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, monkeypatch):
     first = study(photos, small_timm, tmp_path, methods="l2sp").compare()
-    monkeypatch.setattr(Transfer, "fit", lambda *_: 1 / 0)
+    monkeypatch.setattr(ChainFitter, "fit", lambda *_: 1 / 0)
     again = study(photos, small_timm, tmp_path / "elsewhere", methods="l2sp")
     assert table(again.compare()).equals(table(first))
     for change in (
@@ -68,10 +68,10 @@ def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, 
     assert rows.nll[0] == pytest.approx(first[0].record["test"]["nll"]) and rows.nll.nunique() == 4
 
 
-def on_a_terminal(folder, *arguments):
+def on_a_terminal(folder, *arguments, notebook=NOTEBOOK):
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
-    command = [Path(sys.executable).with_name("papermill"), NOTEBOOK, *arguments]
+    command = [Path(sys.executable).with_name("papermill"), notebook, *arguments]
     process = subprocess.Popen(command, cwd=folder, stdin=theirs, stdout=theirs, stderr=theirs)
     os.close(theirs)
     shown = b""
@@ -100,6 +100,42 @@ def test_papermill_on_a_terminal_with_no_output_path(small_timm, tmp_path):
     assert list(results.method) == ["probe", "sgd_init", "sgd_learned", "bnn_learned"]
     assert len(list(tmp_path.glob("outputs/04_classification-*.ipynb"))) == 1
     assert {path.suffix for path in tmp_path.glob("outputs/digits/methods.*")} == {".png", ".pdf"}
+
+
+def run_chapter(name, folder, **options):
+    """Returns the folder of its results."""
+    options = {"out": "out", "settings": SETTINGS, "source_settings": SOURCE} | options
+    arguments = [str(part) for item in options.items() for part in ("-p", *item)]
+    code, shown = on_a_terminal(folder, *arguments, notebook=NOTEBOOK.with_name(f"{name}.ipynb"))
+    assert code == 0, shown
+    return folder / "out"
+
+
+def test_the_segmentation_chapter_runs(resnet18, photos, tmp_path):
+    for split in ("train", "test"):
+        write_stripes(tmp_path / "stripes" / split)
+    options = {"backbone": resnet18, "source": photos / "held", "methods": "sgd_init,bnn_learned"}
+    out = run_chapter("05_segmentation", tmp_path, dataset="stripes", **options)
+    results = pd.read_csv(out / "results.csv")
+    assert list(results.method) == ["sgd_init", "bnn_learned"] and results.miou.gt(0).all()
+    assert pd.read_csv(out / "iou.csv").shape == (2, 5) and (out / "examples.png").exists()
+
+
+def test_the_uncertainty_chapter_runs(small_timm, photos, tmp_path):
+    for seed, split in enumerate(("train", "test")):
+        write_folders(tmp_path / "colours" / split, *colour_images(14, seed))
+    options = {"backbone": small_timm, "unfamiliar": photos / "held", "methods": "probe,l2sp"}
+    out = run_chapter("06_uncertainty", tmp_path, dataset="colours", n=12, **options)
+    rows = pd.read_csv(out / "uncertainty.csv")
+    assert len(rows) == 8 and rows.auroc.count() == 4 and rows.coverage_90.mean() > 0.5
+    assert (out / "report.html").exists() and (out / "reliability.png").exists()
+
+
+def test_the_papers_notebook_runs(small_timm, photos, tmp_path):
+    options = {"backbone": small_timm, "n": 12, "seeds": "0,1", "methods": "sgd_init,bnn_learned"}
+    out = run_chapter("07_paper", tmp_path, dataset=photos, **options)
+    assert len(pd.read_csv(out / "results.csv")) == 4 and (out / "figure_8.png").exists()
+    assert "bnn_learned - sgd_init" in (out / "claims.md").read_text()
 
 
 def test_a_mistyped_parameter_stops_the_notebook(tmp_path):

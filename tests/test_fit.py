@@ -4,25 +4,28 @@ import json
 import shutil
 import subprocess
 import sys
+import warnings
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import TinyNet, colour_images, write_folders
+from helpers import TinyNet, colour_images, states, write_folders
 from PIL import Image
 from torch import nn
 
 import bayes_transfer as bt
-from bayes_transfer.data import named, splits
+from bayes_transfer.basics import splits
+from bayes_transfer.data import named
 from bayes_transfer.data.pictures import Picture
-from bayes_transfer.models import hardware, posterior
-from bayes_transfer.models.backbones import open_backbone
+from bayes_transfer.networks import hardware
+from bayes_transfer.networks.backbones import open_backbone
+from bayes_transfer.recipes.methods import METHODS
+from bayes_transfer.recipes.recipe import Recipe
 from bayes_transfer.rescale import Diverged
-from bayes_transfer.storage.files import read_tensors
+from bayes_transfer.tasks.classes import CLASSES
 from bayes_transfer.training.chains import Chain, Point
-from bayes_transfer.training.classes import ClassTask
-from bayes_transfer.training.recipe import METHODS, Recipe
+from bayes_transfer.training.problem import Problem
 
 SOURCE = {"image_size": 16, "batch_size": 8, "cycles": 4, "cycle_steps": 3, "fisher_batches": 4}
 
@@ -34,14 +37,19 @@ def prior(photos):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_learns(method, photos, tiny, prior):
+    """From a random head, since the probe's would already be right."""
     row = METHODS[method]
     if row.prior == "laplace":
         prior = bt.learn_prior(TinyNet(), photos / "held", method="laplace", **SOURCE)
     given = prior if row.prior in ("learned", "laplace") else None
-    model = bt.fit(photos / "train", method=method, prior=given, chains=3, **tiny)
-    assert model.evaluate(photos / "test")["error"] < 0.1
-    assert len(model._samples) == (3 if row.many_chains else 1) * (2 if row.samples else 1)
-    assert len({path.read_bytes() for path in model._samples.paths}) == len(model._samples)
+    tiny |= {"head": "new", "steps": 40, "lr": 0.02} if row.trains else {}
+    with warnings.catch_warnings(action="ignore"):  # of settings that some methods ignore
+        model = bt.fit(photos / "train", method=method, prior=given, chains=3, **tiny)
+    scores, samples = model.evaluate(photos / "test"), model._fit.predictor.samples
+    assert scores["error"] < 0.1 and scores["nll"] < 0.3
+    assert len(samples) == (3 if row.many_chains else 1) * (2 if row.samples else 1)
+    assert len(set(states(model))) == len(samples)
+    assert torch.equal(samples[0].backbone.conv.weight, TinyNet().conv.weight) != row.trains
 
 
 @pytest.mark.parametrize(
@@ -94,7 +102,7 @@ def test_saving_over_a_model_is_safe_and_damage_is_named(photos, tiny, tmp_path,
     first.save(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
         patch.setattr(
-            "bayes_transfer.models.fitted.write_record",
+            "bayes_transfer.models.folder.write_record",
             lambda *_: (_ for _ in ()).throw(OSError("disk full")),
         )
         second.save(tmp_path)
@@ -147,16 +155,13 @@ def test_classes_are_matched_by_name(photos, tiny, tmp_path):
 
 def test_averaging_equals_the_mean_softmax_and_decodes_once(photos, tiny, monkeypatch):
     model = bt.fit(photos / "train", batchnorm="train", mixed_precision=False, **tiny)
-    states = [read_tensors(path)[0] for path in model._samples.paths]
-    assert len({state["backbone.bn.running_mean"].sum().item() for state in states}) == 4
-    images = colour_images(40, 5)[0]
-    pixels, each = torch.cat(list(model._views(named.open_images(images)))), []
-    for state in states:
-        model._net.load_state_dict(state)
-        each.append(model._net.eval()(pixels).softmax(1).detach())
+    samples, images = model._fit.predictor.samples, colour_images(40, 5)[0]
+    assert len({sample.backbone.bn.running_mean.sum().item() for sample in samples}) == 4
+    pictures = named.open_images(images).pictures
+    pixels = torch.from_numpy(np.stack([p.centre(16, 1.0) for p in pictures])).permute(0, 3, 1, 2)
+    each = [sample(pixels).softmax(1) for sample in samples]
     opened, real = [], Picture.open
     monkeypatch.setattr(Picture, "open", lambda self: opened.append(self) or real(self))
-    monkeypatch.setattr(posterior, "BUDGET", 40_000)
     found, each = model.predict(images), torch.stack(each)
     assert len(opened) == len(images)
     np.testing.assert_allclose(found.probs, each.mean(0), atol=1e-6)
@@ -185,9 +190,9 @@ def test_the_head_keeps_every_class_when_n_is_smaller(photos, tiny):
 @pytest.fixture
 def runs(monkeypatch):
     """The names of the images that each chain trains on."""
-    seen, real = [], ClassTask.batches
+    seen, real = [], Problem.batches
     monkeypatch.setattr(
-        ClassTask,
+        Problem,
         "batches",
         lambda self, rows, key: (
             seen.append(set(self.data.subset(rows).names)) or real(self, rows, key)
@@ -249,17 +254,16 @@ def test_unreadable_files_are_all_listed(tiny, tmp_path):
         bt.fit(tmp_path, **tiny)
 
 
-def task_for(photos, net, **changes):
+def problem_for(photos, net, **changes):
     recipe = replace(Recipe(image_size=16, steps=10, batch_size=4, head="new"), **changes)
-    return ClassTask(
-        open_backbone(net), recipe, hardware.choose("cpu"), named.open_images(photos / "train"), 0
-    )
+    images = named.open_images(photos / "train")
+    return Problem(CLASSES, images, open_backbone(net), recipe, hardware.choose("cpu"), 0)
 
 
 def test_filters_of_dead_channels_are_held_under_noise(photos):
     net = TinyNet()
     net.bn.running_var[2], net.conv.weight.data[2] = 1e-45, 0
-    chain = Chain(task_for(photos, net), np.arange(24), Point(0.01, 1e-3, None, "sghmc", 0.1))
+    chain = Chain(problem_for(photos, net), np.arange(24), Point(0.01, 1e-3, None, "sghmc", 0.1))
     list(chain.steps())
     moved = (chain.net.backbone.conv.weight != net.conv.weight).flatten(1).any(1)
     assert moved.tolist() == [i != 2 for i in range(8)]
@@ -267,7 +271,7 @@ def test_filters_of_dead_channels_are_held_under_noise(photos):
 
 def test_streamed_batches_equal_kept_ones(photos, monkeypatch):
     def batches():
-        made = task_for(photos, TinyNet()).batches(np.arange(24), (0,))
+        made = problem_for(photos, TinyNet()).batches(np.arange(24), (0,))
         return made.streamed, list(made.load(range(8), torch.device("cpu")))
 
     streamed, kept = batches()

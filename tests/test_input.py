@@ -18,10 +18,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import bayes_transfer as bt
-from bayes_transfer.data import augment, sets, splits
+from bayes_transfer.basics import splits
+from bayes_transfer.data import augment, sets
 from bayes_transfer.data.named import has_validation, open_images
 from bayes_transfer.data.pictures import Picture
-from bayes_transfer.training.recipe import Recipe, augmentation
+from bayes_transfer.recipes.recipe import Recipe, augmentation
 
 FILES = ["a 1.png", "b/é.png", "b/猫.PNG", "d.png"]
 LABELS = ["NA", "007", "größe, alt", "NA"]
@@ -251,11 +252,10 @@ def test_augment_turns_off_crops_and_adds_quarter_turns():
     def corners(augment_):
         r = Recipe(**augmentation(augment_))
         data = sets.from_arrays("x", [pixels], [0])
-        batch = augment.Crops(1, 14, r.crop_area, r.flip, r.rotate)(
-            data, np.zeros(40, int), np.random.default_rng(0)
-        )
+        crops = augment.Crops(1, 14, r.crop_area, r.flip, r.rotate)
+        gathered = crops.gather(data, np.zeros(40, int), np.random.default_rng(0))
         assert data.pictures[0].centre(14, r.test_crop)[0, 0, 0] == 255
-        found = augment.cut(batch[0], batch[1], 14)[:, 0, ::13, ::13].flatten(1)
+        found = crops.finish(gathered, torch.device("cpu")).pixels[:, 0, ::13, ::13].flatten(1)
         assert torch.equal((found > 200).sum(1), torch.ones(40, dtype=torch.long))
         return set(found.argmax(1).tolist())
 

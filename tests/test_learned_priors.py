@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import bayes_transfer as bt
-from bayes_transfer.models.backbones import open_backbone
-from bayes_transfer.priors import simclr
+from bayes_transfer.networks.backbones import open_backbone
+from bayes_transfer.source import simclr
 from bayes_transfer.storage.files import read_tensors
 
 QUICK = {
@@ -58,7 +58,7 @@ def test_a_hub_folder_and_a_hub_id(prior, tmp_path, monkeypatch):
     prior.save_pretrained(tmp_path / "someone" / "a-prior")
     assert "rank 3" in (tmp_path / "someone" / "a-prior" / "README.md").read_text()
     monkeypatch.setattr(
-        "bayes_transfer.priors.loading.hf_hub_download",
+        "bayes_transfer.source.loading.hf_hub_download",
         lambda repo, file: (tmp_path / repo / file).resolve(strict=True),
     )
     for name in (tmp_path / "someone" / "a-prior", "someone/a-prior"):
@@ -132,7 +132,7 @@ def test_unlabelled_images_and_part_of_a_transformer(options, photos):
 
 def test_the_laplace_variance_is_one_over_the_fisher_plus_decay(photos, monkeypatch):
     monkeypatch.setattr(
-        "bayes_transfer.priors.learn.diagonal_fisher",
+        "bayes_transfer.source.learn.diagonal_fisher",
         lambda _, w: {k: torch.full_like(v, 2.0) for k, v in w.items()},
     )
     prior = bt.learn_prior(TinyNet(), photos / "held", method="laplace", weight_decay=0.5, **QUICK)
@@ -140,7 +140,7 @@ def test_the_laplace_variance_is_one_over_the_fisher_plus_decay(photos, monkeypa
 
 
 def test_a_prior_that_will_not_fit_is_refused_first(photos, monkeypatch):
-    monkeypatch.setattr("bayes_transfer.models.hardware.free_memory", lambda: 1000)
+    monkeypatch.setattr("bayes_transfer.networks.hardware.free_memory", lambda: 1000)
     with pytest.raises(MemoryError, match="Lower rank"):
         bt.learn_prior(TinyNet(), photos / "held")
 

@@ -21,10 +21,11 @@ from bayes_transfer.experiments import estimate, jobs
 from bayes_transfer.experiments.campaign import Campaign
 from bayes_transfer.experiments.plan import Plan
 from bayes_transfer.experiments.presets import get_preset
+from bayes_transfer.fitters.by_chains import ChainFitter
 from bayes_transfer.reports import claims
 from bayes_transfer.reports.paper import Paper
 from bayes_transfer.storage.work import locked
-from bayes_transfer.training import chains, transfer
+from bayes_transfer.training import chains, stages
 
 SCORES = ["dataset", "method", "n", "seed", "error", "nll", "ece", "run"]
 
@@ -126,11 +127,11 @@ def afresh(plan, monkeypatch):
 def test_methods_share_chains_and_the_dry_run_counts_them(plan, monkeypatch):
     grids = " lr=0.001,0.003 weight_decay=1e-4,1e-3,1e-2 temperature=1e-6,1e-4"
     plan = replace(plan, seeds=0, methods="all", settings=SETTINGS + grids)
-    trained, real, search = [], chains.Chains._train, transfer.grid_search
+    trained, real, search = [], chains.Chains._train, stages.grid_search
     monkeypatch.setattr(
         chains.Chains, "_train", lambda s, name, *a: trained.append(name) or real(s, name, *a)
     )
-    monkeypatch.setattr(transfer, "grid_search", lambda score, grid, extend: search(score, grid))
+    monkeypatch.setattr(stages, "grid_search", lambda score, grid, extend: search(score, grid))
     results, failed = carry_out(plan)
     assert not failed and len(results) == 11 and len(trained) == len(set(trained))
     assert estimate.dry_run(plan.jobs()).loc["total", "training runs"] == len(trained)
@@ -142,11 +143,9 @@ def test_methods_share_chains_and_the_dry_run_counts_them(plan, monkeypatch):
 
 
 def test_a_failed_run_is_recorded_and_the_rest_go_on(plan, monkeypatch):
-    real = transfer.Transfer.fit
+    real = ChainFitter.fit
     with monkeypatch.context() as patch:
-        patch.setattr(
-            transfer.Transfer, "fit", lambda s, m, *a: real(s, m, *a) if m.samples else 1 / 0
-        )
+        patch.setattr(ChainFitter, "fit", lambda s: real(s) if s.approach.method.samples else 1 / 0)
         results, failed = carry_out(plan)
     errors = [json.loads(path.read_text())["error"] for path in plan.out.glob("failures/*")]
     assert len(failed) == len(errors) == 2 and "ZeroDivisionError" in errors[0]
@@ -336,7 +335,7 @@ def test_a_verdict_is_a_paired_t_test():
         ]
         gap = claims.paired(pd.DataFrame(rows), "a", "b", "nll")
         interval = stats.ttest_rel(other, base).confidence_interval()
-        assert (gap["mean"] - gap["reach"], gap["mean"] + gap["reach"]) == pytest.approx(interval)
+        assert (gap.mean - gap.reach, gap.mean + gap.reach) == pytest.approx(interval)
         assert claims.verdict(gap) == verdict
 
 

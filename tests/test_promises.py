@@ -71,7 +71,7 @@ def test_a_prior_of_format_1(stored):
 
 
 def test_a_model_of_format_1_opens_whole(monkeypatch):
-    monkeypatch.setattr("bayes_transfer.models.hardware._has_bfloat16", lambda device: False)
+    monkeypatch.setattr("bayes_transfer.networks.hardware._has_bfloat16", lambda device: False)
     model = bt.load(STORED / "model-1", backbone=TinyNet(), device="cpu")
     found = model.predict(colour_images(1, 2)[0])
     wanted = json.loads((STORED / "model-1-probs.json").read_text())

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributions import MultivariateNormal, kl_divergence
 
 import bayes_transfer as bt
-from bayes_transfer.priors import evidence
-from bayes_transfer.priors.fisher import diagonal_fisher
+from bayes_transfer.inference import evidence
+from bayes_transfer.inference.fisher import diagonal_fisher
 from bayes_transfer.rescale import Diverged, grid_search
 
 
@@ -65,9 +65,8 @@ def test_the_evidence_is_exact_for_a_linear_gaussian_model(scale):
     prior = model.prior.rescale(scale, layers={"b.weight": 3.0})
     weights = model.map(prior)
     fit = torch.distributions.Normal(model.x @ flat(weights), 1).log_prob(model.y).sum().item()
-    assert evidence.log_evidence(prior, weights, model.curvature, fit) == pytest.approx(
-        model.exact(prior)
-    )
+    penalty = float(prior.distances(weights).sum()) + evidence.occam(prior, model.curvature)[0]
+    assert fit - penalty / 2 == pytest.approx(model.exact(prior))
 
 
 @pytest.mark.parametrize("per_layer", [False, True])

@@ -10,12 +10,14 @@ import bayes_transfer as bt
 from bayes_transfer.cli import main
 from bayes_transfer.data.masks import IGNORED, check_masks
 from bayes_transfer.data.named_masks import open_masks
-from bayes_transfer.models import deeplab, hardware, posterior
-from bayes_transfer.models.backbones import open_backbone
+from bayes_transfer.data.paired import random_crop
+from bayes_transfer.networks import deeplab, hardware, predictor
+from bayes_transfer.networks.backbones import open_backbone
+from bayes_transfer.recipes.recipe import Recipe
 from bayes_transfer.storage.files import data_root
+from bayes_transfer.tasks.masks import MASKS, PixelScores
 from bayes_transfer.training.chains import Chain, Point
-from bayes_transfer.training.masks import MaskTask, PixelScores, random_crop
-from bayes_transfer.training.recipe import Recipe
+from bayes_transfer.training.problem import Problem
 
 
 def scene(i):
@@ -158,20 +160,15 @@ def test_streamed_scores_match_scikit_learn_with_absent_classes():
 
 def test_n_counts_images_and_the_loss_is_a_mean_over_labelled_pixels(tmp_path, resnet18):
     data = open_masks(write_stripes(tmp_path), "train")
-    task = MaskTask(
-        open_backbone(resnet18),
-        Recipe(image_size=64, batch_size=2),
-        hardware.choose("cpu"),
-        data,
-        0,
-    )
-    chain = Chain(task, np.arange(3), Point(0.01, 1e-4))
+    recipe, cpu = Recipe(image_size=64, batch_size=2), hardware.choose("cpu")
+    problem = Problem(MASKS, data, open_backbone(resnet18), recipe, cpu, 0)
+    chain = Chain(problem, np.arange(3), Point(0.01, 1e-4))
     assert [group["num_data"] for group in chain.optimizer.param_groups] == [3, 3]
-    (pixels, masks), net = chain.batches[0], chain.net.eval()
+    (pixels, masks), net = next(chain.batches.load(range(1), cpu.device)), chain.net.eval()
     logs = net(pixels).log_softmax(1).permute(0, 2, 3, 1)[masks != IGNORED]
     wanted = -logs.gather(1, masks[masks != IGNORED].long()[:, None]).mean()
-    torch.testing.assert_close(task.loss(net, (pixels, masks)), wanted)
-    assert task.loss(net, (pixels, torch.full_like(masks, IGNORED))) == 0
+    torch.testing.assert_close(MASKS.loss(net(pixels), masks), wanted)
+    assert MASKS.loss(net(pixels), torch.full_like(masks, IGNORED)) == 0
 
 
 def test_fit_with_a_classification_prior_then_save_load_and_predict(tmp_path, resnet18, photos):
@@ -212,20 +209,18 @@ def test_tiles_join_without_seams(monkeypatch):
     from bayes_transfer.data.named import open_images
 
     class Local(torch.nn.Conv2d):
-        def forward(self, pixels):
-            return super().forward(pixels / 255)
+        def members(self, pixels):
+            return self(pixels / 255)[None]
 
-    net, samples = Local(3, 4, 5, padding=2), posterior.Samples()
-    samples.add(net)
+    net = Local(3, 4, 5, padding=2)
+    averaging = predictor.Predictor([net], hardware.choose("cpu", False))
     image = np.random.default_rng(0).integers(0, 256, (70, 45, 3), dtype=np.uint8)
     monkeypatch.setattr(deeplab, "TILE", 16)
     monkeypatch.setattr(deeplab, "MARGIN", 2)
     joined = torch.zeros(4, 70, 45)
-    for tile, probs in deeplab.tile_probs(
-        net, samples, open_images(image).pictures, hardware.choose("cpu", False)
-    ):
+    for tile, probs in deeplab.tile_probs(averaging, open_images(image).pictures):
         joined[:, *tile.place] += probs
-    torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1)).softmax(0))
+    torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1) / 255).softmax(0))
 
 
 def test_the_command_line_writes_masks(resnet18, tmp_path, capsys):

@@ -130,19 +130,22 @@ def test_the_report_is_self_contained_and_names_stay_text(tiny, tmp_path):
 AT_SCALE = """
 import torch
 from bayes_transfer import uncertainty
-from bayes_transfer.models import hardware, posterior
+from bayes_transfer.inference.calibration import Calibration
 from bayes_transfer.models.predictions import Predictions
+from bayes_transfer.networks import hardware, predictor
 
-net, samples = torch.nn.Linear(4, 1000), posterior.Samples()
-for _ in range(20):
-    net.reset_parameters()
-    samples.add(net)
-probs, spread = torch.empty(50_000, 1000), torch.empty(50_000)
-batches = posterior.average(net, samples, torch.randn(50_000, 4).split(500), hardware.choose("cpu"))
-for i, batch in enumerate(batches):
-    probs[500 * i : 500 * i + 500], spread[500 * i : 500 * i + 500] = batch
+class Head(torch.nn.Linear):
+    def members(self, features):
+        return self(features)[None]
+
+calibration = Calibration(2.0)
+net = predictor.Predictor([Head(4, 1000) for _ in range(20)], hardware.choose("cpu"), calibration)
+parts = torch.empty(50_000, 1000), torch.empty(50_000, 1000), torch.empty(50_000)
+for rows in torch.arange(50_000).split(500):
+    for whole, part in zip(parts, net.on_host(torch.randn(500, 4))):
+        whole[rows] = part
 names = list(range(1000)), [""] * 50_000
-found = Predictions(*names, probs.numpy(), spread.numpy(), {"temperature": 2})
+found = Predictions(*names, *(part.numpy() for part in parts), calibration)
 uncertainty.scores(found.probs, found.probs.argmin(1)), found.to_frame()
 """
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
-from helpers import TinyNet
+from helpers import TinyNet, states
 
 import bayes_transfer as bt
 from bayes_transfer.data.batches import Batches
@@ -37,9 +37,9 @@ def run(case, photos, out, **changes):
         prior = bt.learn_prior(net, photos, out=out, **LEARN | PRIORS[case] | changes)
         return [dict(part) for part in (prior.mean, prior.variance, prior.factor, prior.buffers)]
     settings = FIT | FITS[case] if case in FITS else {k: v for k, v in FIT.items() if k != "lr"}
-    with patch("bayes_transfer.tuning.trial.lead", lambda *_: (1, 0)):  # the default's chains win
+    with patch("bayes_transfer.default.trial.lead", lambda *_: (1, 0)):  # the default's chains win
         model = bt.fit(photos, backbone=net, out=out, **settings | changes)
-    return [path.read_bytes() for path in model._samples.paths]
+    return states(model)
 
 
 def assert_same(found, wanted):

@@ -21,7 +21,7 @@ from scipy.io import loadmat
 from torchvision import datasets
 
 from ..basics.checks import one_of
-from . import sets, tables
+from . import label_files, sets
 from .sets import ImageSet
 from ..storage.files import atomic, data_root
 
@@ -133,7 +133,7 @@ def split_path(root: Path, split: str) -> Path | None:
     entries = sorted(root.iterdir()) if root.is_dir() else []
     named_so = [p for p in entries if sets.SPLITS.get(sets.folded(p.stem)) == split]
     folders = [p for p in named_so if p.is_dir() and not p.suffix]
-    files = [p for p in named_so if p.suffix.lower() in (".npz", *tables.SUFFIXES - {".txt"})]
+    files = [p for p in named_so if p.suffix.lower() in (".npz", *label_files.SUFFIXES - {".txt"})]
     # A table labels a folder of loose images, and a folder of class folders labels itself.
     sorted_out = [p for p in folders if any(inner.is_dir() for inner in p.iterdir())]
     return next(iter(sorted_out + files + folders), None)
@@ -157,8 +157,8 @@ def _from_path(path: Path, split: str | None) -> ImageSet:
         path = inner
     if path.is_dir():
         return sets.from_folder(path)
-    if (suffix := path.suffix.lower()) in tables.SUFFIXES:
-        return tables.from_table(path, split)
+    if (suffix := path.suffix.lower()) in label_files.SUFFIXES:
+        return label_files.from_table(path, split)
     return sets.from_npz(path) if suffix == ".npz" else sets.from_arrays(str(path), [path])
 
 
@@ -186,6 +186,6 @@ def has_validation(data: Any) -> bool:
         return bool(data == "flowers")
     if not isinstance(data, str | os.PathLike):
         return False
-    if (path := Path(data).expanduser()).suffix.lower() in tables.SUFFIXES and path.is_file():
-        return tables.has_split(path, "val")
+    if (path := Path(data).expanduser()).suffix.lower() in label_files.SUFFIXES and path.is_file():
+        return label_files.has_split(path, "val")
     return all(split_path(path, split) for split in ("train", "val"))

@@ -21,8 +21,8 @@ from .jobs import Job, keys_of, run_jobs, study_of
 from .presets import get_preset
 from .records import Run
 from .study import open_splits
-from ..models.backbones import open_backbone
-from ..models.fitted import INDEX
+from ..models.folder import INDEX
+from ..networks.backbones import open_backbone
 from ..storage import files
 
 # %% ../../nbs/experiments/campaign.ipynb #e580e7be

@@ -15,20 +15,21 @@ from pathlib import Path
 import pandas as pd
 import timm
 import torch
-from torch import nn
 
 from ..basics.checks import updated
 from .jobs import Job
 from .parameters import as_settings
 from .presets import Preset, get_preset
 from .records import Variant
-from ..models import hardware
-from ..models.backbones import Backbone, Spec, create
-from ..models.deeplab import deeplab
+from ..networks import hardware
+from ..networks.backbones import Backbone, create
+from ..networks.network import Spec
 from ..prior import GaussianPrior
+from ..recipes.methods import METHODS, SINGLE_RUN
+from ..recipes.recipe import Recipe
 from ..sgmcmc import SGHMC
-from ..training.recipe import METHODS, SINGLE_RUN
-from ..training.transfer import LOW_RANK_RATIOS
+from ..tasks.examples import TASKS
+from ..training.stages import LOW_RANK_RATIOS
 
 # %% ../../nbs/experiments/estimate.ipynb #897599bb
 def _chains(variant: Variant, preset: Preset) -> set[tuple[object, ...]]:
@@ -69,7 +70,7 @@ def _trial(architecture: str, task: str, size: int, device: str) -> tuple[float,
     """Seconds of training for one image, and the bytes of one set of weights."""
     machine, module = hardware.choose(device), create(architecture, num_classes=0)
     backbone = Backbone(Spec(architecture, architecture), module)
-    net = deeplab(backbone, 20) if task == "segmentation" else backbone.network(nn.Identity())
+    net = TASKS[task].network(backbone, Recipe(size), 20, {})
     machine.place(net)
     optimizer = SGHMC(
         net.backbone.named_parameters(), GaussianPrior.isotropic(net.backbone), 1e-6, num_data=1

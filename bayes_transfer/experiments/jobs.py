@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from ..basics.checks import library, whole
+from ..basics.process import keep_freed_memory
 from ..basics.progress import log
 from . import sweeps
 from .records import Variant
@@ -146,6 +147,7 @@ def _start_worker(gpus: Any, threads: int) -> None:
     if (gpu := gpus.get()) is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     torch.set_num_threads(threads)
+    keep_freed_memory()
     log.setLevel("WARNING")  # several workers' lines would be an unreadable mix
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

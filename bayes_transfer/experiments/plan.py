@@ -20,10 +20,13 @@ from .parameters import as_list, as_settings
 from .presets import get_preset
 from .records import Variant
 from .study import checked_methods, checked_seeds, checked_sizes
-from ..training.recipe import CLASSES_ONLY, METHODS
+from ..recipes.methods import METHODS
+from ..tasks.examples import TASKS
+from ..tasks.task import Task
 
 # %% ../../nbs/experiments/plan.ipynb #1e6c3951
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
+CLASSES |= {"voc": 21, "cityscapes": 19}
 FOUR = ("cifar10", "pets", "flowers", "cifar100")
 MASKS = ("voc", "cityscapes")
 FEW = ("probe", "sgd_init", "sgd_learned", "bnn_learned")
@@ -33,6 +36,10 @@ ARM_METHODS = {
     "resnet101": ("sgd_init", "sgd_learned", "bnn_nonlearned", "bnn_learned"),
     "resnet18": ("sgd_init", "bnn_nonlearned", "bnn_learned"),
 }
+
+
+def _task(dataset: str) -> Task:
+    return TASKS["segmentation" if dataset in MASKS else "classification"]
 
 
 def _absolute(value: Any) -> Any:
@@ -96,7 +103,7 @@ class Plan:
         ]
         paths = {"dataset": dataset, "source": self.source, **self.arms[arm]}
         options = {key: _absolute(value) for key, value in paths.items()} | {
-            "task": "segmentation" if dataset in MASKS else "classification",
+            "task": _task(dataset).name,
             "out": str(self.out.resolve()),
             "settings": texts[0],
             "source_settings": texts[1],
@@ -105,13 +112,8 @@ class Plan:
         return tuple((options | {key: getattr(self, key) for key in shared}).items())
 
     def _cases(self, dataset: str) -> tuple[list[int | None], list[int]]:
-        task = "segmentation" if dataset in MASKS else "classification"
-        preset = get_preset(self.preset, task, Path(dataset).name)
-        classes = (
-            0
-            if dataset in MASKS
-            else CLASSES.get(dataset) or len(open_images(dataset, "train").classes)
-        )
+        preset = get_preset(self.preset, _task(dataset).name, Path(dataset).name)
+        classes = CLASSES.get(dataset) or len(open_images(dataset, "train").classes)
         sizes, seeds = preset.sizes(classes), list(preset.seeds)
         if self._in_brief(dataset):
             sizes, seeds = sizes[:1], seeds[:1]
@@ -131,7 +133,7 @@ class Plan:
             names = ARM_METHODS["resnet101"] if self.preset == "paper" else FEW
         else:
             names = ARM_METHODS.get(arm, FEW if self._in_brief(dataset) else list(METHODS))
-        return [Variant(name) for name in names if dataset not in MASKS or name not in CLASSES_ONLY]
+        return [Variant(name) for name in names if name in _task(dataset).methods]
 
     def _comparisons(self, dataset: str) -> Iterator[Job]:
         experiment = "segmentation" if dataset in MASKS else "methods"

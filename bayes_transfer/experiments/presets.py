@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..basics.checks import one_of, updated
-from ..priors.learn import SourceRecipe
-from ..training.recipe import Recipe
+from ..recipes.recipe import Recipe
+from ..source.learn import SourceRecipe
 
 # %% ../../nbs/experiments/presets.ipynb #b6ec5ed8
 @dataclass(frozen=True)
@@ -153,4 +153,4 @@ def _segmentation(name: str, dataset: str) -> Preset:
 
 def get_preset(name: str, task: str, dataset: str) -> Preset:
     one_of("preset", name, ["quick", "small", "paper"])
-    return (_segmentation if task == "segmentation" else _classification)(name, dataset)
+    return {"classification": _classification, "segmentation": _segmentation}[task](name, dataset)

@@ -13,11 +13,11 @@ from ..basics.progress import log
 from ..data import named
 from ..data.sets import ImageSet
 from .records import Variant
-from ..models.backbones import Backbone
+from ..networks.backbones import Backbone
 from ..prior import GaussianPrior
-from ..priors.learn import Lesson, SourceRecipe
+from ..recipes.methods import METHODS
+from ..source.learn import Lesson, SourceRecipe
 from ..storage import files
-from ..training.recipe import METHODS
 
 # %% ../../nbs/experiments/priors.ipynb #1bf73a37
 def open_source(source: str | None, test: ImageSet) -> ImageSet | None:

@@ -14,26 +14,27 @@ from typing import Any
 
 import pandas as pd
 
-from .. import api, uncertainty
+from .. import api
+from ..basics import splits
 from ..basics.checks import flag, number, one_of, updated, whole
 from ..basics.progress import log
-from ..classification import Classifier
-from ..data import named, named_masks, splits
-from ..data.masks import check_masks
+from ..data import named
 from ..data.sets import ImageSet
 from .parameters import as_list, as_settings
 from .presets import get_preset
 from .priors import Priors, open_source
 from .records import Run, Variant, table
-from ..models import fitted, hardware
-from ..models.backbones import open_backbone
+from ..fitters.by_chains import ChainFitter
+from ..models.folder import INDEX
+from ..models.model import Model
+from ..networks import hardware
+from ..networks.backbones import open_backbone
 from ..prior import GaussianPrior
-from ..priors.loading import load_prior
-from ..segmentation import Segmenter
+from ..recipes.methods import METHODS, Approach, Scale, checked_scale
+from ..source.loading import load_prior
 from ..storage import files
 from ..storage.work import Work
-from ..training.fitter import Fitter
-from ..training.recipe import CLASSES_ONLY, METHODS, Scale, checked_scale
+from ..tasks.examples import TASKS, Examples, open_examples
 
 # %% ../../nbs/experiments/study.ipynb #310c9f5a
 def open_splits(task: str, dataset: str) -> tuple[ImageSet, ImageSet | None, ImageSet]:
@@ -46,16 +47,13 @@ def open_splits(task: str, dataset: str) -> tuple[ImageSet, ImageSet | None, Ima
         raise ValueError(
             f"An experiment needs {dataset} to hold both train and test, as folders or .npz files."
         )
-    if task == "classification":
-        pool, val = api.open_classes(dataset, None)
-        return pool, val, named.open_images(dataset, "test").with_classes(pool.classes)
-    pool, val = api.open_masks(dataset, None, None)
-    assert pool.masks is not None
-    return pool, val, named_masks.open_masks(dataset, "test", reading=pool.masks[0].reading)
+    examples = open_examples(TASKS[task], dataset)
+    pool = examples.train
+    return pool, examples.val, TASKS[task].open_like(dataset, "test", pool.classes, pool.reading)
 
 
 def checked_methods(methods: Any, task: str = "classification") -> list[str]:
-    known = [name for name in METHODS if task == "classification" or name not in CLASSES_ONLY]
+    known = TASKS[task].methods
     for method in (listed := known if methods == "all" else as_list(methods)):
         one_of("method", method, known)
     return listed
@@ -100,7 +98,7 @@ class Study:
         checkpoint_every: float | None = None,
     ) -> None:
         self.name, self.device, self.keep_weights = Path(str(dataset)).name, device, keep_weights
-        self.preset = get_preset(preset, task, self.name)
+        self.task, self.preset = TASKS[task], get_preset(preset, task, self.name)
         self.recipe = updated(self.preset.recipe, as_settings(settings))
         source_recipe = updated(self.preset.source, as_settings(source_settings))
         scale = self.preset.scale if scale is None else scale
@@ -111,7 +109,6 @@ class Study:
         number("checkpoint_every", self.every, zero=True)
         flag("keep_weights", keep_weights)
         self.hardware = hardware.choose(device, self.recipe.mixed_precision)
-        hardware.keep_freed_memory()
 
         self.pool, self.val, self.test = open_splits(task, str(dataset))
         self.shifted = (
@@ -129,9 +126,9 @@ class Study:
             self.backbone, images, given, objective, source_recipe, device, self.every
         )
         for part in filter(None, (self.pool, self.val, self.test)):
-            part.check_readable() if part.masks is None else check_masks(part)
+            self.task.usable(part)
         self.out = files.writable_folder(out or Path("outputs") / f"{self.name}{suffix}")
-        self._fitter: tuple[str, Fitter] | None = None
+        self._fitter: tuple[str, ChainFitter] | None = None
         log.info(
             f"{self.name}: {len(self.pool):,} images to train from and {len(self.test):,} to test "
             f"on; {self.backbone.spec.name}; {self.hardware.describe()}"
@@ -177,7 +174,7 @@ class Study:
         record = files.read_if_whole(own, "run")
         if record is None or weights:  # weights go with the cache's record
             record = files.read_if_whole(folder / "run.json", "run")
-        if record and (not weights or (folder / fitted.INDEX).exists()):
+        if record and (not weights or (folder / INDEX).exists()):
             log.info("  already run")
         else:
             files.writable_folder(folder)
@@ -191,26 +188,28 @@ class Study:
         key = files.digest(self.training(n, seed)[0].fingerprint, self.backbone.fingerprint, seed)
         return Work(files.cache_root() / "work" / key, self.every)
 
-    def fitter(self, n: int | None, seed: int, prior: GaussianPrior | None) -> Fitter:
+    def fitter(self, n: int | None, seed: int, prior: GaussianPrior | None) -> ChainFitter:
         """Methods that start from the same weights share one, and so share its probe."""
         start = self.backbone.under(prior)
         key = files.digest(n, seed, start.fingerprint)
         if self._fitter is None or self._fitter[0] != key:
-            train, val = self.training(n, seed)
-            work = self._work(n, seed)
+            examples, work = Examples(self.task, *self.training(n, seed)), self._work(n, seed)
             self._fitter = (
                 key,
-                Fitter(train, start, self.recipe, self.device, seed, val, work=work),
+                ChainFitter(
+                    examples=examples,
+                    backbone=start,
+                    recipe=self.recipe,
+                    seed=seed,
+                    device=self.device,
+                    work=work,
+                ),
             )
         return self._fitter[1]
 
-    def _score(self, model: Classifier | Segmenter) -> dict[str, Any]:
-        if isinstance(model, Segmenter):
-            return {"test": model.evaluate(self.test)}
-        probs, labels = model.predict(self.test).probs, self.test.strata
-        bins = uncertainty.bin_sums(probs.max(1), probs.argmax(1) == labels, bins=10)
-        scores = {"test": uncertainty.scores(probs, labels), "reliability": bins.round(3).tolist()}
-        return scores | ({"shifted": model.evaluate(self.shifted)} if self.shifted else {})
+    def _score(self, model: Model) -> dict[str, Any]:
+        shifted = {"shifted": model.evaluate(self.shifted)} if self.shifted else {}
+        return model._tested(self.test) | shifted
 
     def _fit(self, variant: Variant, n: int | None, seed: int, key: str) -> dict[str, Any]:
         prior, scale = self.priors.get(variant, self.training(n, seed)[0]), self._scale(variant)
@@ -218,18 +217,14 @@ class Study:
             scale = (variant.variance / prior.mean_variance,)
         if prior is not None and variant.rank is not None:
             prior = prior.truncate(min(variant.rank, prior.rank))
+        approach = Approach(METHODS[variant.method], prior, scale, self.preset.sampler)
         with self._work(n, seed).held():
-            model = self.fitter(n, seed, prior).fit(
-                METHODS[variant.method], prior, scale, self.preset.sampler
-            )
+            model = api.model_of(self.fitter(n, seed, prior).taking(approach).fit())
         if self.keep_weights:
             model.save(files.cache_root() / "runs" / key)
-        names = {
-            "method": variant.method,
-            "variant": asdict(variant),
-            "n": model.record["data"]["images"],
-        }
-        return names | model.record | {"test_data": self.test.describe()} | self._score(model)
+        names = {"method": variant.method, "variant": asdict(variant)}
+        sizes = {"n": model.record["data"]["images"], "test_data": self.test.describe()}
+        return {**names, **sizes, **model.record, **self._score(model)}
 
     def run(self, variant: Variant, n: int | None, seed: int) -> Run:
         """Fit and test one model, unless that is done."""

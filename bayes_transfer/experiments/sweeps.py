@@ -18,7 +18,7 @@ from ..basics.progress import log
 from ..basics.seeds import seeded
 from .records import Variant
 from .study import Study
-from ..priors.source import Supervised
+from ..source.objectives import Supervised
 from ..storage.files import digest
 from ..storage.work import Work
 

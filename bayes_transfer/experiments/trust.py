@@ -14,9 +14,10 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from .. import api, uncertainty
+from ..basics import splits
 from ..basics.seeds import generator
-from ..classification import Classifier, pixel_digests
-from ..data import splits
+from ..classification import Classifier
+from ..data.copies import pixel_digests
 from ..data.named import open_images
 from ..data.pictures import Picture
 from ..data.sets import ImageSet
@@ -157,6 +158,8 @@ class Assessed:
 
 
 def assess(run: Run, calibration: ImageSet, sets: dict[str, ImageSet], device: str) -> Assessed:
-    model = api.load(run.folder, device=device).calibrate(calibration)
+    model = api.load(run.folder, device=device)
+    assert isinstance(model, Classifier)
+    model.calibrate(calibration)
     found = {name: model.predict(images) for name, images in sets.items()}
     return Assessed(run, model, sets, found)

@@ -7,13 +7,12 @@ __all__ = ['Predictions']
 
 # %% ../../nbs/models/predictions.ipynb #cd4b1b6f
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ..uncertainty import Array, conformal_threshold, entropy, tempered
+from ..inference.calibration import Calibration
+from ..uncertainty import Array, entropy
 
 # %% ../../nbs/models/predictions.ipynb #4fc53ee5
 @dataclass(frozen=True, eq=False)
@@ -22,18 +21,13 @@ class Predictions:
 
     classes: list[str]
     paths: list[str] = field(repr=False)
-    _averaged: Array = field(repr=False)
+    probs: Array = field(repr=False)
+    _averaged: Array = field(repr=False)  # before calibration
     _sample_entropy: Array = field(repr=False)
-    _calibration: dict[str, Any] | None = field(default=None, repr=False)
+    _calibration: Calibration = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.paths)
-
-    @cached_property
-    def probs(self) -> Array:
-        return tempered(
-            self._averaged, self._calibration["temperature"] if self._calibration else 1.0
-        )
 
     @property
     def labels(self) -> list[str]:
@@ -42,11 +36,7 @@ class Predictions:
 
     def sets(self, coverage: float = 0.9) -> list[set[str]]:
         """Sets of classes that hold the true one for this share of images, on average."""
-        if self._calibration is None or "truth_probs" not in self._calibration:
-            raise ValueError(
-                "Sets need held-out images. Call model.calibrate(images), then predict again."
-            )
-        least = conformal_threshold(np.array(self._calibration["truth_probs"]), coverage)
+        least = self._calibration.least_in_a_set(coverage)
         return [{self.classes[i] for i in np.flatnonzero(row >= least)} for row in self._averaged]
 
     def to_frame(self) -> pd.DataFrame:

@@ -15,9 +15,10 @@ import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
+from ..basics.canvas import Shown
+from ..recipes.methods import METHODS
 from . import figures
 from ..storage.files import read_record
-from ..training.recipe import METHODS
 
 # %% ../../nbs/reports/curves.ipynb #75a532ec
 COLOURS = dict(zip(METHODS, [*colormaps["tab10"](range(10)), "black"], strict=True))
@@ -47,9 +48,7 @@ def by_size(sources: Sequence[pd.DataFrame], label: str) -> Figure:
     """A column for each data set that we ran, and a row for each source. Ours comes first."""
     datasets = list(sources[0].dataset.unique())
     sources = [rows for rows in sources if rows.dataset.isin(datasets).any()]
-    figure = figures.Shown(
-        figsize=(3.1 * len(datasets) + 2, 2.7 * len(sources)), layout="constrained"
-    )
+    figure = Shown(figsize=(3.1 * len(datasets) + 2, 2.7 * len(sources)), layout="constrained")
     legend: dict[str, Any] = {}
     for line, rows in zip(
         figure.subplots(len(sources), len(datasets), squeeze=False), sources, strict=True

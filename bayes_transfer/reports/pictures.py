@@ -15,10 +15,10 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from ..basics.canvas import Shown
 from ..data.masks import IGNORED
 from ..data.pictures import Picture
 from ..data.sets import ImageSet
-from .figures import Shown
 from ..uncertainty import Array
 
 # %% ../../nbs/reports/pictures.ipynb #44e18806

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from .figures import panels
+from ..basics.canvas import panels
 from ..uncertainty import Array
 
 # %% ../../nbs/reports/schematics.ipynb #14246198

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ..recipes.methods import METHODS
 from ..storage.files import write_text
-from ..training.recipe import METHODS
 
 # %% ../../nbs/reports/tables.ipynb #82331bea
 PAPER, REPLICATION = "Shwartz-Ziv et al. 2022", "Harvey et al. 2024"

@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..sgmcmc import SGHMC, damping_of
+from .binding import damping_of
 
 # %% ../../nbs/sampling/diagnostics.ipynb #fddbe576
 @torch.no_grad()
-def temperatures(optimizer: SGHMC) -> dict[str, float]:
-    """Both estimates of T. Call it between `backward` and `step`, and average over many steps.
+def temperatures(optimizer: Any) -> dict[str, float]:
+    """Two estimates of an `SGHMC`'s T. Call it between `backward` and `step`, and average them.
 
     The kinetic one is NaN without momentum, and assumes a learning rate that changes slowly.
     """

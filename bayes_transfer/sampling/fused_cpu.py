@@ -20,7 +20,7 @@ from numpy import float32
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import tables
+from . import launch
 from .noise import BLOCK, STAGES, Floats, compiled, fill_stage
 from .step import Term
 
@@ -149,9 +149,9 @@ def _update(
 
 # %% ../../nbs/sampling/fused_cpu.ipynb #7b68d31f
 def _in_threads(kernel: Callable[..., None], terms: Sequence[Term], *arguments: Any) -> None:
-    sizes = tables.sizes(terms)
-    chunks = tables.chunks(sizes, CHUNK)
-    arguments = (chunks, tables.addresses(terms), tables.rates(terms), *arguments)
+    sizes = launch.sizes(terms)
+    chunks = launch.chunks(sizes, CHUNK)
+    arguments = (chunks, launch.addresses(terms), launch.rates(terms), *arguments)
     threads = min(torch.get_num_threads(), sum(sizes) // (4 * CHUNK))
     if threads <= 1:
         return kernel(*arguments, 0, len(chunks))
@@ -162,7 +162,7 @@ def _in_threads(kernel: Callable[..., None], terms: Sequence[Term], *arguments: 
 
 
 def project(terms: Sequence[Term], rank: int) -> Tensor:
-    shares = np.zeros((len(tables.chunks(tables.sizes(terms), CHUNK)), rank))
+    shares = np.zeros((len(launch.chunks(launch.sizes(terms), CHUNK)), rank))
     _in_threads(_project, terms, shares)
     return torch.from_numpy(shares.sum(0))
 

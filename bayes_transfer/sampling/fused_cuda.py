@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from . import step, tables
+from . import launch, step
 from .step import Rates, Term
 
 try:
@@ -107,13 +107,13 @@ def _upload(table: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
 
 @lru_cache(maxsize=16)
 def _chunks(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    return _upload(tables.chunks(sizes, BLOCK), device)
+    return _upload(launch.chunks(sizes, BLOCK), device)
 
 
 def _launch(kernel: Any, terms: Sequence[Term], rank: int, *arguments: Tensor) -> None:
     device = terms[0].weight.device
-    chunks = _chunks(tables.sizes(terms), device)
-    rows = _upload(tables.addresses(terms), device), _upload(tables.rates(terms), device)
+    chunks = _chunks(launch.sizes(terms), device)
+    rows = _upload(launch.addresses(terms), device), _upload(launch.rates(terms), device)
     with torch.cuda.device_of(terms[0].weight):
         kernel[(len(chunks),)](chunks, *rows, *arguments, rank, BLOCK)
 
@@ -121,7 +121,7 @@ def _launch(kernel: Any, terms: Sequence[Term], rank: int, *arguments: Tensor) -
 def project(terms: Sequence[Term], rank: int) -> Tensor:
     device = terms[0].weight.device
     shares = torch.empty(
-        len(_chunks(tables.sizes(terms), device)), rank, dtype=torch.float64, device=device
+        len(_chunks(launch.sizes(terms), device)), rank, dtype=torch.float64, device=device
     )
     _launch(kernels()[0], terms, rank, shares)
     return shares.sum(0)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..priors.blocks import wide
+from ..gaussian.blocks import wide
 
 # %% ../../nbs/sampling/step.ipynb #805b0220
 class Rates(NamedTuple):
