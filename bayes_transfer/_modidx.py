@@ -896,6 +896,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'bayes_transfer/networks/deeplab.py'),
                                                  'bayes_transfer.networks.deeplab.DeepLab.forward': ( 'networks/deeplab.html#deeplab.forward',
                                                                                                       'bayes_transfer/networks/deeplab.py'),
+                                                 'bayes_transfer.networks.deeplab.DeepLab.stored': ( 'networks/deeplab.html#deeplab.stored',
+                                                                                                     'bayes_transfer/networks/deeplab.py'),
                                                  'bayes_transfer.networks.deeplab.Tile': ( 'networks/deeplab.html#tile',
                                                                                            'bayes_transfer/networks/deeplab.py'),
                                                  'bayes_transfer.networks.deeplab._tiles': ( 'networks/deeplab.html#_tiles',

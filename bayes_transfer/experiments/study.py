@@ -164,7 +164,9 @@ class Study:
             for part in (train, val, self.test, self.shifted, self.backbone)
         ]
         how = asdict(variant), self._scale(variant), self.preset.sampler, self.recipe.identity
-        return files.digest(inputs, self.priors.key(variant, train), *how, seed)
+        return files.digest(
+            inputs, self.priors.key(variant, train), *how, seed, *self.task.identity
+        )
 
     def remembered(
         self, key: str, make: Callable[[], dict[str, Any]], weights: bool = False

@@ -34,7 +34,8 @@ class ChainFitter(Fitter):
     def key(self) -> str:
         method, prior, scale, sampler = self.approach
         backbone = self.backbone.behaviour(self.recipe.image_size)
-        return self._key(backbone, prior, self.recipe.identity, method, scale, sampler)
+        how = self.recipe.identity, method, scale, sampler, *self.examples.task.identity
+        return self._key(backbone, prior, *how)
 
     @cached_property
     def stages(self) -> Stages:

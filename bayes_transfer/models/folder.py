@@ -78,7 +78,10 @@ def read_index(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"{folder} holds no {INDEX}. Give the folder that model.save wrote."
         )
-    return read_record(folder / INDEX, "model")
+    index = read_record(folder / INDEX, "model")
+    if int(index["version"]) < 3 and "reading" in index.get("extras", ()):
+        index["extras"]["atrous_rates"] = [12, 24, 36]  # what those segmenters were trained with
+    return index
 
 
 def _sample_files(folder: Path, names: list[str]) -> list[Path]:

@@ -27,7 +27,7 @@ from torch import Tensor
 
 # %% ../../nbs/storage/files.ipynb #dc812b0a
 PathLike = str | os.PathLike[str]
-VERSIONS = {"prior": 1, "model": 2, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
+VERSIONS = {"prior": 1, "model": 3, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
 
 
 def _folder(variable: str, default: str) -> Path:

@@ -21,7 +21,7 @@ from ..data.paired import PairedCrops
 from ..data.pictures import Pixels
 from ..data.sets import ImageSet
 from ..networks.backbones import Backbone
-from ..networks.deeplab import deeplab, tile_probs
+from ..networks.deeplab import RATES, deeplab, tile_probs
 from ..networks.network import Network
 from ..networks.predictor import Predictor
 from ..recipes.recipe import Recipe
@@ -80,6 +80,7 @@ def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
 # %% ../../nbs/tasks/masks.ipynb #32b61bff
 class Masks(Task):
     name, has_probe, unused_settings = "segmentation", False, ("crop_area", "test_crop", "head")
+    identity = (RATES,)
     recipe = Recipe(
         steps=200,
         batch_size=8,
@@ -109,7 +110,7 @@ class Masks(Task):
     def network(
         self, backbone: Backbone, recipe: Recipe, outputs: int, stored: Mapping[str, Any]
     ) -> Network:
-        return deeplab(backbone, outputs)
+        return deeplab(backbone, outputs, stored.get("atrous_rates", RATES))
 
     def augmenter(self, images: ImageSet, recipe: Recipe) -> PairedCrops:
         return PairedCrops(images, recipe)

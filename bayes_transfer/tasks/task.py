@@ -31,6 +31,8 @@ class Task(ABC):
     recipe: Recipe  # the chains' defaults
     unused_settings: tuple[str, ...]  # the fields of `Recipe` that mean nothing to it
     has_probe: bool  # whether a head can be fitted to an image's frozen features
+    # Joins the names of runs, so that a correction to the task outdates their records.
+    identity: tuple[object, ...] = ()
 
     @property
     def methods(self) -> list[str]:

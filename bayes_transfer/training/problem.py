@@ -49,7 +49,7 @@ class Problem:
     def fingerprint(self) -> str:
         settings = {k: v for k, v in self.recipe.identity.items() if k not in GRIDS}
         backbone = self.backbone.behaviour(self.recipe.image_size)
-        return digest(backbone, settings, self.data.fingerprint, self.seed)
+        return digest(backbone, settings, self.data.fingerprint, self.seed, *self.task.identity)
 
     @cached_property
     def head_precision(self) -> float | None:
