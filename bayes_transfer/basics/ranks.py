@@ -61,7 +61,7 @@ def join(device: Any) -> Ranks:
             raise ValueError(
                 "distributed=True needs a launcher. Run: torchrun --nproc-per-node gpu script.py"
             )
-        if gpus := device != "cpu" and torch.cuda.is_available():
+        if gpus := str(device).startswith(("auto", "cuda")) and torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         distributed.init_process_group("nccl" if gpus else "gloo", timeout=timedelta(hours=2))
     return Ranks(distributed.get_rank(), distributed.get_world_size())

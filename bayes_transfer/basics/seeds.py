@@ -27,9 +27,9 @@ def generator(*key: object) -> np.random.Generator:
 @contextmanager
 def seeded(*key: object) -> Iterator[None]:
     """Seed torch's global generators (initialisation, dropout), and restore them after."""
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(derive(*key))
         if gpus:
-            torch.cuda.manual_seed(derive(*key))
+            torch.cuda.manual_seed_all(derive(*key))
         yield

@@ -6,60 +6,54 @@
 __all__ = ['random_crop', 'PairedCrops']
 
 # %% ../../nbs/data/paired.ipynb #36129e4a
+from functools import partial
+
 import numpy as np
 import torch
-from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
 
-from ..basics.splits import Indices
-from .batches import Batch, Decoder, as_tensor, sent
+from .batches import Batch, Decoded, Draw, Store, sent
 from .masks import IGNORED
-from .pictures import Picture, Pixels
-from .sets import ImageSet, Mask
+from .pictures import Picture
+from .sets import ImageSet
 from ..recipes.recipe import Recipe
 
 # %% ../../nbs/data/paired.ipynb #99fde7bf
-def _decode(pair: tuple[Picture, Mask]) -> tuple[Image.Image, Image.Image]:
-    return pair[0].open(), Image.fromarray(pair[1].open())
-
-
-def random_crop(
-    image: Image.Image, mask: Image.Image, recipe: Recipe, rng: np.random.Generator
-) -> tuple[Pixels, Pixels]:
+def random_crop(image: Tensor, mask: Tensor, recipe: Recipe, rng: np.random.Generator) -> Batch:
     """One random scale, place and flip for both. Where the image runs out, the mask is ignored."""
     size, zoom = recipe.image_size, recipe.zoom ** rng.uniform(-1, 1)
-    spans = np.minimum(size / zoom, image.size)
-    corner = rng.uniform(0, 1, 2) * (image.size - spans)
-    (left, top), (right, bottom) = corner, np.minimum(corner + spans, image.size)
-    width, height = np.rint(spans * zoom).clip(1, size).astype(int)
-    box = (left, top, right, bottom)
-    pixels, classes = (
-        np.full((size, size, 3), 116, np.uint8),
-        np.full((size, size), IGNORED, np.uint8),
+    spans = np.minimum(max(round(size / zoom), 1), mask.shape)
+    top, left = rng.integers(mask.shape - spans + 1)
+    window = slice(top, top + spans[0]), slice(left, left + spans[1])
+    shape = np.rint(spans * zoom).clip(1, size).astype(int).tolist()
+    pixels = F.interpolate(
+        image[window].permute(2, 0, 1)[None].float(), shape, mode="bilinear", antialias=True
     )
-    pixels[:height, :width] = np.array(
-        image.resize((width, height), Image.Resampling.BILINEAR, box)
-    )
-    classes[:height, :width] = np.array(mask.resize((width, height), Image.Resampling.NEAREST, box))
-    across = -1 if recipe.flip and rng.random() < 0.5 else 1
+    classes = F.interpolate(mask[window][None, None].float(), shape, mode="nearest-exact")[0]
+    margins = (0, size - shape[1], 0, size - shape[0])
+    parts = F.pad(pixels, margins, value=116), F.pad(classes, margins, value=IGNORED).byte()
+    across = [-1] if recipe.flip and rng.random() < 0.5 else []
     turns = int(rng.integers(4)) if recipe.rotate else 0
-    return np.rot90(pixels[:, ::across], turns), np.rot90(classes[:, ::across], turns)
+    return Batch(*(part.flip(across).rot90(turns, (-2, -1)) for part in parts))
 
-
+# %% ../../nbs/data/paired.ipynb #203316d6
 class PairedCrops:
     """An `Augmenter` for images with masks."""
 
     def __init__(self, data: ImageSet, recipe: Recipe) -> None:
-        some = data.pictures[:: 1 + len(data) // 20]
-        area = np.mean([np.prod(picture.open().size) for picture in some])
-        self.recipe, self.decoder = recipe, Decoder(_decode, int(5 * area * len(data)))
+        self.masks = dict(zip(data.pictures, data.masks or [], strict=True))
+        self.recipe, self.store = recipe, Store()
 
-    def gather(self, data: ImageSet, rows: Indices, rng: np.random.Generator) -> Batch:
-        assert data.masks is not None
-        pairs = [self.decoder((data.pictures[i], data.masks[i])) for i in rows]
-        pixels, masks = zip(
-            *(random_crop(image, mask, self.recipe, rng) for image, mask in pairs), strict=True
-        )
-        return Batch(as_tensor(pixels), torch.from_numpy(np.stack(masks)))
+    def _decode(self, picture: Picture, device: torch.device) -> Decoded:
+        image, mask = picture.open(), sent(self.masks[picture].open(), device)
+        return Decoded(sent(np.array(image), device), image.width / image.height, mask)
 
-    def finish(self, gathered: Batch, device: torch.device) -> Batch:
-        return Batch(*(sent(part, device) for part in gathered))
+    def __call__(self, draw: Draw, device: torch.device) -> Batch:
+        decoded = self.store.get(draw.data.pictures, partial(self._decode, device=device), device)
+        crops = [
+            random_crop(image, mask, self.recipe, draw.rng)
+            for image, _, mask in decoded
+            if mask is not None
+        ]
+        return Batch(*map(torch.cat, zip(*crops, strict=True)))

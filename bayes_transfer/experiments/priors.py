@@ -40,11 +40,18 @@ class Priors:
     recipe: SourceRecipe
     device: str
     checkpoint_every: float
+    needs_source: bool
     _last: dict[str | None, GaussianPrior] = field(
         default_factory=dict
     )  # one, since they are large
 
     def lesson(self, variant: Variant, train: ImageSet) -> Lesson:
+        if self.source is None and self.needs_source:
+            raise ValueError(
+                f"This preset learns the prior of {variant.method} on ImageNet, which is not in "
+                f"{files.data_root() / 'imagenet' / 'train'}. Put its class folders there, or give "
+                "other source images (-p source FOLDER), or for SWAG a prior (-p prior PATH)."
+            )
         swag = METHODS[variant.method].prior == "learned"
         how = ("swag", variant.objective or self.objective) if swag else ("laplace", "supervised")
         recipe = self.recipe if variant.rank is None else replace(self.recipe, rank=10)

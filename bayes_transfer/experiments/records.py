@@ -48,6 +48,7 @@ class Run:
             | {key: value for key, value in record["variant"].items() if value is not None}
             | {"backbone": record["backbone"]["name"], "seconds": record["seconds"]}
             | {"test_images": record["test_data"]["images"], "run": record["key"]}
+            | ({"moved": record["moved"]} if "moved" in record else {})
         )
 
 # %% ../../nbs/experiments/records.ipynb #fafbd4af

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..basics.progress import log
 from ..basics.seeds import seeded
+from .presets import FULL_SIZE
 from .records import Variant
 from .study import Study
 from ..source.objectives import Supervised
@@ -35,7 +36,7 @@ KINDS = [Variant("sgd_learned", objective) for objective in ("supervised", "simc
 
 def settings_for(preset: str) -> dict[str, Any]:
     """One learning rate, so that only the prior varies, and the whole range of scales."""
-    return {} if preset == "paper" else {"lr": 0.001, "variances": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]}
+    return {} if preset in FULL_SIZE else {"lr": 0.001, "variances": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]}
 
 
 def rescalings(ways: Sequence[str] = WAYS, method: str = "sgd_learned") -> list[Variant]:

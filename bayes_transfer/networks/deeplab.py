@@ -36,6 +36,8 @@ class DeepLab(Network):
         return {"atrous_rates": self.rates}
 
     def forward(self, pixels: Tensor) -> Tensor:
+        if self.training and len(pixels) == 1:  # a pooled map is then one number, with no variance
+            self.head.get_submodule("0.aspp.0.convs.4").eval()
         height, width = pixels.shape[-2:]
         padded = F.pad(pixels.float(), (0, -width % STRIDE, 0, -height % STRIDE), mode="replicate")
         logits: Tensor = self.head(self.features(padded))

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import pandas as pd
 from matplotlib.figure import Figure
 
-from . import claims, curves, figures, schematics, tables
+from . import claims, controls, curves, figures, schematics, tables
 from ..storage.files import write_text
 
 # %% ../../nbs/reports/paper.ipynb #a38299dd
@@ -129,6 +129,17 @@ class Paper:
             raise Lacking("sgd_init and bnn_learned with two seeds or more")
         return rows
 
+    def _controlled(self) -> pd.DataFrame:
+        """The comparison, if its controls have been run."""
+        self.rows("doubled")
+        if not (self.out / "planted.csv").exists():
+            raise Lacking("runs of `planted`")
+        return self._compared()
+
+    def _controls(self) -> Item:
+        compared = self._controlled()
+        return controls.table(compared, self.rows("doubled"), pd.read_csv(self.out / "planted.csv"))
+
     def items(self) -> dict[str, tuple[str, Callable[[], Item]]]:
         """By file name: a caption, and how to make it."""
         spread = "Our ± is a standard error over seeds."
@@ -140,6 +151,12 @@ class Paper:
             "claims": (
                 "Paired differences ± a standard error",
                 lambda: claims.table(self._compared()),
+            ),
+            "scores": (f"Test scores. {spread}", lambda: controls.scores(self._controlled())),
+            "controls": ("Controls, as paired differences ± a standard error", self._controls),
+            "tuning": (
+                "Each search, under the first method that needs it",
+                lambda: controls.tuning(self._controlled(), self.out / "runs"),
             ),
             "figure_1": ("A learned prior reshapes the loss", schematics.reshaped_loss),
             "figure_2a": (

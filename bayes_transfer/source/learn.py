@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..basics.checks import number, one_of, updated, whole
+from ..basics.checks import flag, number, one_of, updated, whole
 from ..basics.progress import log, track
 from ..basics.seeds import seeded
 from ..data.named import open_images
@@ -26,7 +26,7 @@ from ..inference.fisher import diagonal_fisher
 from ..networks import batchnorm, hardware
 from ..networks.backbones import Backbone, open_backbone
 from ..prior import GaussianPrior
-from ..recipes.recipe import Recipe
+from ..recipes.recipe import Recipe, identity
 from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
 from .loading import load_prior
@@ -53,6 +53,8 @@ class SourceRecipe:
     head_steps: int = 100  # for a new SimCLR head
     fisher_batches: int = 100
     mixed_precision: bool = True
+    distort: bool = False  # colours and blur, which the SimCLR objective always has
+    exact_crops: bool = False
 
     def __post_init__(self) -> None:
         least = {
@@ -66,6 +68,7 @@ class SourceRecipe:
         for name, value in least.items():
             whole(name, getattr(self, name), value)
         number("lr", self.lr)
+        flag("distort", self.distort)
         number("weight_decay", self.weight_decay)
         one_of("center", self.center, ["pretrained", "swag"])
         one_of("batchnorm", self.batchnorm, ["frozen", "refresh"])
@@ -79,6 +82,7 @@ class SourceRecipe:
             samples=1,
             crop_area=self.crop_area,
             mixed_precision=self.mixed_precision,
+            exact_crops=self.exact_crops,
         )
 
 # %% ../../nbs/source/learn.ipynb #12d37e4c
@@ -201,7 +205,8 @@ class Lesson:
         ]
         covered = list(_covered(start.module, self.layers))
         inputs = start.behaviour(self.recipe.image_size), heads, covered, self.images.fingerprint
-        return digest(inputs, self.method, self.objective, asdict(self.recipe), self.seed)
+        settings = identity(self.recipe, ["distort", "exact_crops"])
+        return digest(inputs, self.method, self.objective, settings, self.seed)
 
     def _learn(self, device: Any, work: Work) -> GaussianPrior:
         start, images, recipe, swag = self.start, self.images, self.recipe, self.method == "swag"
@@ -216,7 +221,7 @@ class Lesson:
             images.check_readable()
         log.info(f"Learning a {self.method} prior for {start.spec.name} on {len(images):,} images")
         source = OBJECTIVES[self.objective](
-            start, images, recipe.for_the_head(), machine, self.seed, work
+            start, images, recipe.for_the_head(), machine, self.seed, work, recipe.distort
         )
         prior = (_swag if swag else _laplace)(source, list(weights), recipe)
         prior.info |= {

@@ -50,8 +50,9 @@ class Source:
         hardware: Hardware,
         seed: int,
         work: Work,
+        distort: bool = False,
     ) -> None:
-        self.work = work
+        self.work, self.distort = work, distort
         self.recipe, self.hardware, self.seed, self.images = recipe, hardware, seed, images
         order = generator(seed, "source").permutation(len(images))
         self.held_rows, self.rows = np.split(order, [min(max(len(images) // 10, 2), MOST_HELD_OUT)])
@@ -61,6 +62,10 @@ class Source:
 
     def _start(self, backbone: Backbone) -> None:
         raise NotImplementedError
+
+    def _crops(self, least_area: float | None) -> Crops:
+        size, exact = self.recipe.image_size, self.recipe.exact_crops
+        return Crops(len(self.images), size, least_area, flip=True, exact=exact)
 
     def batches(self, purpose: str) -> Batches:
         data = self.images.subset(self.rows)
@@ -80,9 +85,8 @@ class Source:
 class Supervised(Source):
     def _start(self, backbone: Backbone) -> None:
         images, head = self.images, copy.deepcopy(backbone.classifier)
-        self.augmenter = Crops(
-            len(images), self.recipe.image_size, self.recipe.crop_area, self.recipe.flip
-        )
+        crops = self._crops(self.recipe.crop_area)
+        self.augmenter = simclr.distorting(crops) if self.distort else crops
         width = getattr(head, "out_features", 0)
         imagenet = ImageNetInfo().label_names()
         self.labels = "their own labels"
@@ -126,7 +130,7 @@ class Contrastive(Source):
     labels = "no labels"
 
     def _start(self, backbone: Backbone) -> None:
-        self.augmenter = simclr.TwoViews(len(self.images), self.recipe.image_size)
+        self.augmenter = simclr.distorting(self._crops(0.08), views=2)
         with seeded(self.seed, "projection"):
             head = backbone.projection or simclr.new_head(backbone.width(self.recipe.image_size))
         self.net.head = copy.deepcopy(head).to(self.hardware.device)

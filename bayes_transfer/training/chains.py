@@ -79,8 +79,9 @@ class Chain:
         learner, recipe, hardware = self.learner, self.problem.recipe, self.problem.hardware
         run = Run(self.net, self.optimizer, self.batches, learner.loss, self.schedule, self.label)
         for step, loss in train(run, recipe, hardware, checkpoint or Checkpoint(), keeps=learner):
+            before = self.optimizer.prior
             learner.after(step)
-            if hardware.ranks.count > 1:
+            if hardware.ranks.count > 1 and self.optimizer.prior is not before:
                 learner.load_state_dict(hardware.ranks.agreed(learner.state_dict()))
             yield step, loss
 
@@ -145,7 +146,7 @@ class Chains:
         """The task's scores on `held_out` after one chain on `rows`. Its weights are not kept."""
         chain = self._name(rows, point, 0, ScaleLearner)
         name = "scores-" + digest(chain, held_out.tolist())
-        if (scores := self.work.recall(name)) is None:
+        if (scores := self.work.recall(name)) is None or self.problem.criterion not in scores:
             samples, start = self.run(rows, point).samples, time.monotonic()
             problem, images = self.problem, self.problem.data.subset(held_out)
             scores = problem.task.scores(problem.predictor(samples), images, problem.recipe)

@@ -31,7 +31,7 @@ from ..tasks.task import Task
 
 # %% ../../nbs/training/problem.ipynb #48657dfd
 # These only decide which chains are run.
-GRIDS = ("lr", "weight_decay", "temperature", "variances", "chains", "val_fraction")
+GRIDS = "lr weight_decay temperature variances chains val_fraction extend search_by".split()
 
 
 @dataclass
@@ -55,6 +55,11 @@ class Problem:
     def head_precision(self) -> float | None:
         """The precision of the head's prior, where weight decay does not set it."""
         return None
+
+    @property
+    def criterion(self) -> str:
+        """The score that a search minimises."""
+        return "nll" if "search_by" in self.task.unused_settings else self.recipe.search_by
 
     @cached_property
     def _augmenter(self) -> Augmenter:

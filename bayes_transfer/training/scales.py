@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..basics.seeds import derive, seeded
 from ..data.batches import Batch, Batches
-from ..gaussian.blocks import compact
+from ..gaussian.blocks import compact, wide
 from ..inference.evidence import elbo_scale, evidence_step
 from ..inference.fisher import diagonal_fisher
 from ..networks.network import Network
@@ -55,8 +55,9 @@ class ScaleLearner:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        prior = self.optimizer.prior
-        return {"scales": prior and prior._scales} | {k: getattr(self, k) for k in self.numbers}
+        prior, own = self.optimizer.prior, {name: getattr(self, name) for name in self.numbers}
+        numbers = {k: v.item() if isinstance(v, Tensor) else v for k, v in own.items()}
+        return {"scales": prior and prior._scales} | numbers
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["scales"] and state["scales"] != self.prior._scales:
@@ -95,8 +96,10 @@ class Elbo(ScaleLearner):
     def __init__(self, problem: Problem, net: Network, optimizer: SGHMC, batches: Batches) -> None:
         super().__init__(problem, net, optimizer, batches)
         self.base, self.moved = self.prior, self.weights
-        self.tau = self.scale = self.first_spread**2 / self.base.mean_variance
-        self.velocity, self.step = 0.0, 0
+        self.scale, self.step = self.first_spread**2 / self.base.mean_variance, 0
+        # On the device, so that a step never waits for it.
+        self.zero = wide(next(iter(self.moved.values())).new_zeros(()))
+        self.tau, self.velocity = self.zero + self.scale, self.zero
         self.roots = {}
         for name, weight in self.moved.items():
             root = compact(self.base.variance[name]).sqrt()
@@ -111,20 +114,22 @@ class Elbo(ScaleLearner):
         )
 
     def _normals(self, weight: Tensor, stream: int) -> Tensor:
+        """The same on every rank, as their weights must stay."""
+        key = derive(*self.batches.key, "elbo", self.step)
         if not weight.is_cpu:
-            return torch.randn_like(weight)
+            generator = torch.Generator(weight.device).manual_seed(key + stream)
+            return torch.empty_like(weight).normal_(generator=generator)
         from bayes_transfer.sampling.noise import normals  # much faster than torch's on a CPU
 
-        flat = normals(weight.numel(), derive(*self.batches.key, "elbo", self.step), stream)
-        return torch.from_numpy(flat).as_strided(weight.shape, weight.stride())
+        flat = torch.from_numpy(normals(weight.numel(), key, stream))
+        return flat.as_strided(weight.shape, weight.stride())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _draw(self) -> None:
+        spread = self.tau.sqrt().float()
         for stream, (name, weight) in enumerate(self.moved.items()):
             self.means[name].copy_(weight.detach())
-            weight.detach().addcmul_(
-                self._normals(weight, stream), self.roots[name], value=math.sqrt(self.tau)
-            )
+            weight.detach().addcmul_(self._normals(weight, stream).mul_(spread), self.roots[name])
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
         self._draw()
@@ -136,16 +141,22 @@ class Elbo(ScaleLearner):
             if weight.grad is not None:
                 slopes.append(weight.detach().sub_(self.means[name]).mul_(weight.grad).sum())
             weight.detach().copy_(self.means[name])
-        slope = float(torch.stack(slopes).sum().nan_to_num()) + min(self.tau / self.scale, 1) - 1
+        slope = (
+            wide(torch.stack(slopes).sum().nan_to_num()) + (self.tau / self.scale).clamp_max(1) - 1
+        )
         group = self.optimizer.param_groups[0]
-        self.velocity = group["momentum"] * self.velocity + max(-1, min(slope, 1))
-        self.tau *= math.exp(-2 * group["lr"] * self.velocity)
+        self.velocity = group["momentum"] * self.velocity + slope.clamp(-1, 1)
+        self.tau = self.tau * (-2 * group["lr"] * self.velocity).exp()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.tau, self.velocity = self.zero + self.tau, self.zero + self.velocity
 
     def after(self, step: int) -> None:
         self.step = step + 1
         if self.due(step, 4):
             with torch.no_grad():
-                self.scale = elbo_scale(self.base, self.moved, self.tau)
+                self.scale = elbo_scale(self.base, self.moved, float(self.tau))
             self._hand_over()
 
 

@@ -8,6 +8,7 @@ __all__ = ['LOW_RANK_RATIOS', 'rounded', 'Choice', 'Stages', 'described']
 # %% ../../nbs/training/stages.ipynb #cc1702e7
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -49,9 +50,12 @@ class Stages:
         self.problem, self.recipe = problem, problem.recipe
         self.rows, (self.train, self.val) = np.arange(len(problem.data)), split
         self.chains, self._told = Chains(problem, work), set[str]()
+        self.judge = self  # whose validation split and chains decide the searches
 
     def scores(self, point: Point) -> dict[str, float]:
-        return self.chains.scores(self.train, point, self.val)
+        judge, work = self.judge, self.judge.chains.work
+        with nullcontext() if work.folder == self.chains.work.folder else work.held():
+            return judge.chains.scores(judge.train, point, judge.val)
 
     def _search(
         self,
@@ -61,19 +65,19 @@ class Stages:
         at: Callable[[float], Point],
         extend: int = 0,
     ) -> Choice:
-        if len(grid) == 1 or not len(self.val):
+        if len(grid) == 1 or not len(self.judge.val):
             return replace(choice, point=at(sorted(grid)[len(grid) // 2]))
         points: dict[float, Point] = {}
 
         def score(value: float) -> float:
-            points[value] = at(value)
-            nll = float(self.scores(points[value])["nll"])
+            points[value] = at(value if value in grid else rounded(value))
+            nll = float(self.scores(points[value])[self.problem.criterion])
             if (line := f"  {what} {value:.3g}: validation NLL {nll:.3f}") not in self._told:
                 self._told.add(line)
                 log.info(line)
             return nll
 
-        search = grid_search(score, grid, extend)
+        search = grid_search(score, grid, max(extend, self.recipe.extend) * (min(grid) > 0))
         tried = [
             [value, nll if math.isfinite(nll) else None]
             for value, nll in sorted(search.scores.items())
