@@ -6,7 +6,7 @@ export JUPYTER_PREFER_ENV_PATH := 1
 PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
-	bench bench-quality bench-default
+	check-gpu bench bench-quality bench-default
 
 install: .venv/notebooks.stamp
 
@@ -68,6 +68,10 @@ notebooks: .venv/dev.stamp
 paper: install
 	mkdir -p outputs
 	$(BIN)/papermill nbs/07_paper.ipynb outputs/07_paper.ipynb --log-output -p preset $(PRESET)
+
+# With the interpreter at hand, and no network: it installs nothing.
+check-gpu:
+	$(PYTHON) -m benchmarks.gpu
 
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.speed $(ONLY)

@@ -10,11 +10,12 @@ import torch
 from bayes_transfer.basics.checks import one_of
 from bayes_transfer.networks.hardware import choose
 from bayes_transfer.training.records import versions
-from benchmarks import memory, scaling, update, whole_run
+from benchmarks import inputs, memory, scaling, update, whole_run
 
 BENCHMARKS = {
     "update": update.prior_and_update,
     "step": update.whole_step,
+    "inputs": inputs.host_time,
     "run": whole_run.pets,
     "scaling": scaling.tenfold,
     "memory": memory.peaks,

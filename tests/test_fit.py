@@ -272,12 +272,13 @@ def test_filters_of_dead_channels_are_held_under_noise(photos):
 def test_streamed_batches_equal_kept_ones(photos, monkeypatch):
     def batches():
         made = problem_for(photos, TinyNet()).batches(np.arange(24), (0,))
-        return made.streamed, list(made.load(range(8), torch.device("cpu")))
+        return list(made.load(range(8), torch.device("cpu"))), len(made.augmenter.store._kept)
 
-    streamed, kept = batches()
-    monkeypatch.setattr("bayes_transfer.data.batches.MEMORY", 0)
-    assert not streamed and batches()[0]
-    torch.testing.assert_close(batches()[1], kept, rtol=0, atol=0)
+    kept, count = batches()
+    monkeypatch.setattr("bayes_transfer.data.batches.MEMORY", 5000)
+    streamed, fewer = batches()
+    assert count == 24 and fewer == 5
+    torch.testing.assert_close(streamed, kept, rtol=0, atol=0)
 
 
 def test_bfloat16_and_compile_run(photos, tiny, monkeypatch):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from helpers import SETTINGS, SOURCE, free_port
@@ -44,6 +45,7 @@ def test_the_paper_preset_has_the_classification_appendixs_values(dataset, batch
         5,
     )
     assert (r.image_size, r.image_size / r.test_crop, r.flip) == (224, 256, True)
+    assert r.exact_crops and s.exact_crops and s.distort
     assert (r.head, r.batchnorm, r.head_lr_factor, preset.sampler) == ("new", "train", 1, "sghmc")
     assert r.lr == pytest.approx([1e-4, 3.162e-4, 1e-3, 3.162e-3, 1e-2, 3.162e-2, 0.1], rel=1e-3)
     assert (
@@ -216,27 +218,25 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_local_results(plan, monkey
     )
     address = f"tcp://127.0.0.1:{port}"
     loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    worker = [dask, "worker", address, "--nthreads", "1", "--no-nanny", *loopback]
+    worker = [dask, "worker", address, "--nthreads", "1", *loopback]
     commands = [[dask, "scheduler", "--port", str(port), *loopback], worker, worker]
     cluster = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
     killed = []
 
-    def kill_a_busy_worker():
-        import psutil
+    def workers():
+        """Each stock worker is a daemon, which its nanny starts."""
+        return [child for nanny in cluster[1:] for child in psutil.Process(nanny.pid).children()]
 
+    def busy():
         def holds_work(process):
-            return any(
-                "/work/" in file.path.removeprefix(str(tmp_path))
-                for file in psutil.Process(process.pid).open_files()
-            )
+            paths = (file.path.removeprefix(str(tmp_path)) for file in process.open_files())
+            return any("/work/" in path for path in paths)
 
-        wait_for(
-            lambda: (
-                any(tmp_path.glob("other-cache/work/*/*/checkpoint/state.pt"))
-                and any(map(holds_work, cluster[1:]))
-            )
-        )
-        killed.append(next(filter(holds_work, cluster[1:]), cluster[1]))
+        return list(filter(holds_work, workers()))
+
+    def kill_a_busy_worker():
+        wait_for(lambda: any(tmp_path.glob("other-cache/work/*/*/checkpoint/state.pt")))
+        wait_for(lambda: killed.extend(busy()[:1]) or killed)
         killed[0].kill()
 
     try:
@@ -245,8 +245,9 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_local_results(plan, monkey
             threading.Thread(target=kill_a_busy_worker, daemon=True).start()
             found, failed = carry_out(plan, executor)
     finally:
-        for process in cluster:
+        for process in [*workers(), *cluster]:
             process.kill()
+        for process in cluster:
             process.wait()
     assert killed and not failed and found[SCORES].equals(local[SCORES])
 

@@ -1,0 +1,135 @@
+"""Checks of everything that runs on a device. Each raises if it fails, and needs no network."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+import bayes_transfer as bt
+from bayes_transfer.data.batches import Batches
+from bayes_transfer.default import trial
+from benchmarks.common import flatten, synthetic_prior
+
+FIT: dict[str, Any] = {"image_size": 32, "steps": 6, "batch_size": 4}
+LEARN: dict[str, Any] = {"image_size": 32, "batch_size": 4, "burn_in": 0, "cycles": 2}
+LEARN |= {"cycle_steps": 3, "head_steps": 2, "fisher_batches": 6}
+
+
+def fused_against_plain(device: str) -> float:
+    """The largest difference after five MAP steps, as a share of the largest move."""
+    ends = []
+    for fused in (True, False):
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Conv2d(30, 70, 3), nn.Linear(999, 5))
+        prior, weights = synthetic_prior(net, 3), dict(net.to(device).named_parameters())
+        optimizer = bt.SGHMC(weights.items(), prior, num_data=50, temperature=0, fused=fused)
+        for _ in range(5):
+            for weight in weights.values():
+                weight.grad = torch.randn(weight.shape).to(device)
+            optimizer.step()
+        ends.append(flatten(weights).detach().cpu() - flatten(prior.mean))
+    gap = float((ends[0] - ends[1]).abs().max() / ends[1].abs().max())
+    assert gap < 1e-3, gap
+    return gap
+
+
+def conjugate_posterior(device: str, steps: int = 8000) -> float:
+    """The largest error in the whitened covariance of SGHMC's draws, with a stiff prior."""
+    torch.manual_seed(0)
+    variance, peak, count = 10 ** torch.linspace(-8, 0, 12), torch.randn(12), 50
+    factor = torch.randn(2, 12) * variance.sqrt()
+    covariance = (variance.diag() + factor.T @ factor).double()
+    exact = (covariance.inverse() + count * torch.eye(12)).inverse()
+    weight, draws = nn.Parameter(torch.zeros(12, device=device)), []
+    prior, target = bt.GaussianPrior(None, {"w": variance}, {"w": factor}), peak.to(device)
+    optimizer = bt.SGHMC([("w", weight)], prior, lr=0.05, num_data=count, seed=0)
+    for _ in range(steps):
+        weight.grad = weight.detach() - target
+        optimizer.step()
+        draws.append(weight.detach().clone())
+    offsets = torch.stack(draws[300:]).cpu() - exact @ (count * peak.double())
+    white = torch.linalg.solve_triangular(torch.linalg.cholesky(exact), offsets.T, upper=False)
+    gap = float((white @ white.T / white.shape[1] - torch.eye(12)).abs().max())
+    assert gap < 0.2, gap
+    return gap
+
+
+def _resumed(run: Callable[..., Tensor]) -> float:
+    """The largest difference between a run and one that was stopped and made to go on."""
+    real, made = Batches.__getitem__, [0]
+
+    def stopping(self: Batches, step: int) -> Any:
+        made[0] += 1
+        if made[0] == 5:
+            raise InterruptedError
+        return real(self, step)
+
+    with tempfile.TemporaryDirectory() as name:
+        with patch.object(Batches, "__getitem__", stopping), suppress(InterruptedError):
+            run(out=Path(name) / "out", checkpoint_every=0)
+        assert list(Path(name).rglob("state.pt")), "it left no checkpoint"
+        again, whole = run(out=Path(name) / "out"), run()
+    gap = float((again - whole).abs().max() / whole.abs().max())
+    assert gap < 0.05, gap  # a GPU's sums do not repeat exactly
+    return gap
+
+
+def _network(name: str) -> Any:
+    torch.manual_seed(0)
+    return timm.create_model(name, num_classes=3)
+
+
+def _images() -> tuple[Any, Any]:
+    """Of several sizes, and tinted by their class."""
+    rng, labels = np.random.default_rng(0), np.arange(18) % 3
+    noise = [rng.integers(0, 180, (24 + 2 * i, 40, 3)) for i in range(18)]
+    return [np.uint8(x + 70 * np.eye(3)[y]) for x, y in zip(noise, labels, strict=True)], labels
+
+
+def _prior(device: str, **options: Any) -> Tensor:
+    prior = bt.learn_prior(_network("test_resnet"), _images(), device=device, **LEARN, **options)
+    return flatten(prior.variance).cpu().sqrt()
+
+
+def _classes(device: str, learned: bool, **options: Any) -> Tensor:
+    net = _network("test_resnet")
+    net.reset_classifier(0)
+    prior = synthetic_prior(net, 2) if learned else None
+    with patch.object(trial, "lead", lambda *_: (1, 0)):  # so that the default keeps its chains
+        model = bt.fit(_images(), backbone=net, prior=prior, device=device, **FIT, **options)
+    return torch.from_numpy(model.predict(_images()[0]).probs)
+
+
+def _masks(device: str, **options: Any) -> Tensor:
+    with tempfile.TemporaryDirectory() as name:
+        for i, image in enumerate(_images()[0][:4]):
+            for folder, pixels in {"images": image, "masks": image[..., 0] // 128}.items():
+                (Path(name) / folder).mkdir(exist_ok=True)
+                Image.fromarray(pixels).save(Path(name) / folder / f"{i}.png")
+        options |= {"backbone": _network("resnet18"), "device": device, "inference": "map"}
+        model = bt.fit(name, task="segmentation", **FIT, **options)
+        return torch.from_numpy(model.predict(name).uncertainty[0])
+
+
+FITS: dict[str, Callable[..., Tensor]] = {
+    "SWAG prior": partial(_prior, batchnorm="refresh", distort=True, exact_crops=True),
+    "SimCLR prior": partial(_prior, objective="simclr"),
+    "Laplace prior": partial(_prior, method="laplace"),
+    "default": partial(_classes, learned=False),
+    "SGHMC, marginal likelihood": partial(_classes, learned=True, inference="sghmc", chains=1),
+    "SGLD, ELBO": partial(_classes, learned=False, inference="sgld", chains=1, scale="elbo"),
+    "segmentation": _masks,
+}
+
+
+def fit_with_a_resume(name: str, device: str) -> float:
+    return _resumed(partial(FITS[name], device))
