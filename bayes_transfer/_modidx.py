@@ -1448,6 +1448,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'bayes_transfer/source/learn.py'),
                                              'bayes_transfer.source.learn.SourceRecipe.for_the_head': ( 'source/learn.html#sourcerecipe.for_the_head',
                                                                                                         'bayes_transfer/source/learn.py'),
+                                             'bayes_transfer.source.learn.SourceRecipe.gentler': ( 'source/learn.html#sourcerecipe.gentler',
+                                                                                                   'bayes_transfer/source/learn.py'),
                                              'bayes_transfer.source.learn._covered': ( 'source/learn.html#_covered',
                                                                                        'bayes_transfer/source/learn.py'),
                                              'bayes_transfer.source.learn._laplace': ( 'source/learn.html#_laplace',

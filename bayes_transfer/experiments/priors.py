@@ -55,6 +55,7 @@ class Priors:
         swag = METHODS[variant.method].prior == "learned"
         how = ("swag", variant.objective or self.objective) if swag else ("laplace", "supervised")
         recipe = self.recipe if variant.rank is None else replace(self.recipe, rank=10)
+        recipe = recipe.gentler() if variant.objective == "simclr" != self.objective else recipe
         return Lesson(self.backbone, self.source or train.unlabelled(), *how, recipe)
 
     def _given(self, variant: Variant) -> GaussianPrior | None:

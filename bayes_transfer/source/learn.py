@@ -74,6 +74,10 @@ class SourceRecipe:
         one_of("batchnorm", self.batchnorm, ["frozen", "refresh"])
         self.for_the_head()
 
+    def gentler(self) -> "SourceRecipe":
+        """For the SimCLR loss on a network that was trained with another."""
+        return replace(self, lr=self.lr / 10)
+
     def for_the_head(self) -> Recipe:
         return Recipe(
             self.image_size,
@@ -146,11 +150,11 @@ def _swag(source: Source, names: list[str], recipe: SourceRecipe) -> GaussianPri
         prior = swag.prior("pretrained")
         if recipe.batchnorm == "refresh":
             _move_to(prior, source, recipe)
-    elif after > 1.05 * before:
+    if after > (1.05 if recipe.center == "swag" else 1.5) * before:
+        remedy = "center='pretrained', " * (recipe.center == "swag")
         warnings.warn(
             f"The SWAG mean is worse on held-out source images than the pretrained weights "
-            f"({after:.3f} against {before:.3f}). Use center='pretrained', a lower lr or more "
-            "images.",
+            f"({after:.3f} against {before:.3f}). Use {remedy}a lower lr or more images.",
             stacklevel=3,
         )
     prior.info["held_out_loss"] = {"pretrained weights": before, "SWAG mean": after}
@@ -283,7 +287,8 @@ def learn_prior(
         raise ValueError(
             "The Fisher needs a classifier. Use method='swag' with objective='simclr'."
         )
-    recipe = updated(SourceRecipe(), settings)
+    usual = SourceRecipe()
+    recipe = updated(usual.gentler() if objective == "simclr" else usual, settings)
     hardware.choose(device)
     images = open_images(source, "train")
     if len(images) < 4:
