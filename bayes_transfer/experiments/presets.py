@@ -17,7 +17,7 @@ from ..recipes.recipe import Recipe
 from ..source.learn import SourceRecipe
 
 # %% ../../nbs/experiments/presets.ipynb #b6ec5ed8
-FEWEST_STEPS = 300
+FEWEST_STEPS = 250
 FULL_SIZE = ("day", "paper")  # the presets with the paper's data sets and networks
 
 
@@ -125,7 +125,7 @@ _PAPER = replace(
     crop_area=0.08,
     exact_crops=True,
 )
-_DAY = {"steps": 2000, "warm_up": 30, "lr": (0.001, 0.003, 0.01), "weight_decay": 1e-4}
+_DAY = {"steps": 1500, "warm_up": 30, "lr": (0.001, 0.003, 0.01), "weight_decay": 1e-4}
 _DAY |= {"divide_decay_by_lr": False, "temperature": 1e-4, "chains": 3, "head_lr_factor": 10.0}
 _LONG = replace(
     _QUICK,
@@ -162,7 +162,7 @@ def _classification(name: str, dataset: str) -> Preset:
         paper = replace(
             _FULL, recipe=recipe, seeds=(0, 1, 2, 3, 4), n=_PAPER_SIZES.get(dataset, (None,))
         )
-        day = replace(paper, seeds=(0, 1, 2), scale="auto", tuned_once=True, epochs=20)
+        day = replace(paper, seeds=(0, 1, 2), scale="auto", tuned_once=True, epochs=10)
         return paper if name == "paper" else replace(day, recipe=updated(recipe, _DAY))
     if name == "long":
         long = Preset(_RESNET18, _LONG, _LONG_SOURCE, (0, 1, 2), n=(1000,))
