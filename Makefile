@@ -6,7 +6,7 @@ export JUPYTER_PREFER_ENV_PATH := 1
 PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
-	check-gpu bench bench-quality bench-default
+	tables check-gpu bench bench-quality bench-default
 
 install: .venv/notebooks.stamp
 
@@ -78,6 +78,9 @@ bench: .venv/bench.stamp
 
 bench-quality: install
 	$(BIN)/python -m benchmarks.quality $(ONLY)
+
+tables: install
+	$(BIN)/python -m benchmarks.pages
 
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)

@@ -1,7 +1,8 @@
 """The processor time that one training batch of the `paper` preset leaves to the host.
 
-The device is torch's `meta`, which computes nothing, so what is timed is decoding and the calls
-that would launch kernels. Pinning memory, one more copy of the pixels, is left out.
+The device is a stand-in that computes nothing: each call returns at once, with the empty result that
+it had in a rehearsal. So what is timed is decoding, and the calls that would launch kernels. Pinning
+memory, one more copy of the pixels, is left out.
 """
 
 import tempfile
@@ -9,12 +10,14 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from PIL import Image
 from sklearn.datasets import load_sample_image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from bayes_transfer.data import batches, sets
 from bayes_transfer.data.augment import Crops
@@ -36,8 +39,32 @@ def _milliseconds(work: Callable[[], object]) -> float:
     return 1000 * min(times[1:])
 
 
-def _batch(data: sets.ImageSet, augmenter: batches.Augmenter, device: torch.device = META) -> float:
-    return _milliseconds(partial(augmenter, batches.Draw(data, np.random.default_rng(0)), device))
+class _Rehearsed(TorchDispatchMode):
+    """torch's `meta` kernels are written in Python, and slower than launching a real one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.results: list[Any] = []
+        self.place = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.is_view:  # these launch nothing
+            return op(*args, **kwargs or {})
+        if self.place == len(self.results):
+            self.results.append(op(*args, **kwargs or {}))
+        self.place += 1
+        return self.results[self.place - 1]
+
+
+def _batch(data: sets.ImageSet, augmenter: batches.Augmenter) -> float:
+    device = _Rehearsed()
+
+    def make() -> None:
+        device.place = 0
+        with device:
+            augmenter(batches.Draw(data, np.random.default_rng(0)), META)
+
+    return _milliseconds(make)
 
 
 def _photo(width: int, height: int) -> Image.Image:

@@ -1,4 +1,4 @@
-"""`make bench-quality`: the default against tuned baselines, on one backbone and image size.
+"""`make bench-quality`: the default against a probe and short fine-tuning, on one backbone and image size.
 
 Each task and seed leaves a record in outputs/quality, and is not run again while that is there.
 Several processes can share the work. Times are processor seconds, so that sharing leaves them be.
@@ -19,7 +19,7 @@ import torch
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
-from bayes_transfer.basics.checks import one_of
+from bayes_transfer.basics.checks import listing, one_of
 from bayes_transfer.basics.process import keep_freed_memory
 from bayes_transfer.basics.seeds import generator
 from bayes_transfer.data.sets import ImageSet
@@ -36,7 +36,7 @@ from bayes_transfer.tasks.examples import Examples
 from bayes_transfer.training.records import versions
 from benchmarks.tasks import TASKS, training_and_test
 
-FOLDER, SEEDS = Path("outputs/quality"), (0, 1, 2)
+FOLDER, SEEDS, PARTS = Path("outputs/quality"), (0, 1, 2), ("baselines", "default")
 BASELINES = {
     "fine-tuning": METHODS["sgd_init"],
     "ensemble": METHODS["sgd_ensemble"]._replace(tempered=True),
@@ -103,8 +103,16 @@ def run(name: str, seed: int, part: str) -> None:
             write_text(path, json.dumps(record | {"versions": versions()}, indent=1) + "\n")
 
 
-def results() -> pd.DataFrame:
-    records = [json.loads(path.read_text()) for path in sorted(FOLDER.glob("*-*-*.json"))]
+def results(folder: Path, names: list[str]) -> pd.DataFrame:
+    """Every seed of every task, or an error."""
+    paths = [
+        folder / f"{name}-{seed}-{part}.json" for part, seed, name in product(PARTS, SEEDS, names)
+    ]
+    if missing := [path.name for path in paths if not path.exists()]:
+        raise FileNotFoundError(
+            f"{folder} lacks {listing(missing)}. Wait for the other processes, or run it again."
+        )
+    records = [json.loads(path.read_text()) for path in paths]
     rows = [
         {"task": record["task"], "seed": record["seed"], "method": method} | scores
         for record in records
@@ -113,35 +121,48 @@ def results() -> pd.DataFrame:
     return pd.DataFrame(rows).drop(columns="chosen")
 
 
-def summary(frame: pd.DataFrame) -> str:
-    wide = frame.pivot(index=["task", "seed"], columns="method").dropna(axis=1, how="all").dropna()
-    mean = wide.groupby("task").mean().reindex(list(TASKS)).dropna()
-    order = ["probe", *BASELINES, "default"]
-    scores = mean.error.map("{:.1%}".format) + " / " + mean.nll.map("{:.3f}".format)
+def _means(frame: pd.DataFrame, metric: str) -> pd.DataFrame:
+    """A row for each task, and a column for each method."""
+    return frame.pivot_table(metric, "task", "method", sort=False)
+
+
+def by_task(frame: pd.DataFrame) -> pd.DataFrame:
+    error, nll = _means(frame, "error"), _means(frame, "nll")
+    return (error.map("{:.1%}".format) + " / " + nll.map("{:.3f}".format)).reset_index()
+
+
+def against_the_probe(frame: pd.DataFrame) -> pd.DataFrame:
+    ours, probe = (
+        frame[frame.method == m].set_index(["task", "seed"]) for m in ("default", "probe")
+    )
 
     def paired(metric: str, form: str, factor: int = 1) -> pd.Series:
-        gaps = (factor * (wide[metric]["default"] - wide[metric]["probe"])).groupby("task")
+        gaps = (factor * (ours[metric] - probe[metric])).groupby("task", sort=False)
         return gaps.mean().map(f"{{:+{form}}}".format) + gaps.sem().map(f" ± {{:{form}}}".format)
 
-    ours = mean.xs("default", axis=1, level="method")
+    means = ours.drop(columns="method").groupby("task", sort=False).mean().map("{:.3f}".format)
     checks = {
         "error against the probe (points)": paired("error", ".1f", 100),
         "NLL against the probe": paired("nll", ".3f"),
-        "ECE": ours.ece.map("{:.3f}".format),
-        "ECE if perfectly calibrated": ours.ece_if_calibrated.map("{:.3f}".format),
-        "coverage of 90% sets": ours.coverage_90.map("{:.3f}".format),
+        "ECE": means.ece,
+        "ECE if perfectly calibrated": means.ece_if_calibrated,
+        "coverage of 90% sets": means.coverage_90,
     }
-    nll = 1 - mean.nll[order[:-1]].rdiv(ours.nll, axis=0)
-    overall = {
-        "the default's NLL is lower by": nll.mean().map("{:.1%}".format),
-        "seconds, over all tasks": mean.seconds[order].sum().map("{:.0f}".format),
+    return pd.DataFrame(checks).reset_index()
+
+
+def overall(frame: pd.DataFrame) -> pd.DataFrame:
+    nll, seconds = _means(frame, "nll"), _means(frame[frame.seed == 0], "seconds").sum()
+    gain = 1 - nll.rdiv(nll["default"], axis=0)
+    columns = {
+        "the default's NLL is lower by, on the median task": gain.median().map("{:.0%}".format),
+        "at least": gain.min().map("{:.0%}".format),
+        "seconds, over all tasks": seconds.map("{:.0f}".format),
     }
-    tables = [
-        scores[order].reset_index(),
-        pd.DataFrame(checks).loc[mean.index].reset_index(),
-        pd.DataFrame(overall).loc[order].fillna("").reset_index(),
-    ]
-    return "\n".join(map(markdown, tables))
+    return pd.DataFrame(columns).replace("0%", "").reset_index()
+
+
+TABLES = (by_task, against_the_probe, overall)
 
 
 def main(names: list[str]) -> None:
@@ -150,12 +171,10 @@ def main(names: list[str]) -> None:
     for name in names:
         one_of("task", name, TASKS)
         training_and_test(name, 0, 1)  # missing data stops it now
-    for part, seed, name in product(("baselines", "default"), SEEDS, names):
+    for part, seed, name in product(PARTS, SEEDS, names):
         run(name, seed, part)
-    frame = results()
-    write_text(FOLDER / "results.csv", frame.to_csv(index=False))
-    write_text(FOLDER / "summary.md", summary(frame))
-    print(summary(frame))
+    frame = results(FOLDER, names)
+    print(*(markdown(table(frame)) for table in TABLES), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,98 @@
+"""`make tables`: writes each table of docs/results.md from the records in outputs/.
+
+A table stands between `<!-- name -->` and `<!-- end -->`. A missing record is an error.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from bayes_transfer.reports.tables import markdown
+from benchmarks import quality
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
+KEPT = OUTPUTS / "kept"
+FORMS = {"error": "{:.1%}", "mean_class_error": "{:.1%}", "seconds": "{:.0f}", "peak_gb": "{:.1f}"}
+
+
+def _read(path: Path) -> Any:
+    return json.loads(path.read_text())
+
+
+def _formatted(rows: pd.DataFrame) -> pd.DataFrame:
+    numbers = rows.select_dtypes("float")
+    return rows.assign(**{k: rows[k].map(FORMS.get(k, "{:.3f}").format) for k in numbers})
+
+
+def _drawn(name: str) -> pd.DataFrame:
+    return pd.read_csv(OUTPUTS / "long" / f"{name}.csv", dtype=str)
+
+
+def _scores(folder: str, *metrics: str) -> pd.DataFrame:
+    return _formatted(pd.read_csv(KEPT / folder / "results.csv")[["method", *metrics]])
+
+
+def _rescalings() -> pd.DataFrame:
+    rows = pd.read_csv(OUTPUTS / "small" / "results.csv").query("experiment == 'rescalings'")
+    groups = rows.groupby(["dataset", "rescaling"], sort=False)
+    means = groups.agg(seeds=("seed", "size"), nll=("nll", "mean"), seconds=("seconds", "mean"))
+    return _formatted(means.reset_index())
+
+
+def _unpinned() -> pd.DataFrame:
+    records = {path.stem: _read(path) for path in sorted(KEPT.glob("default/*.json"))}
+    shown = ("seconds", "peak_gb", "error", "nll", "seconds_a_prediction")
+    rows = [
+        {"case": case, "chose": "{backbone}, {image_size} px".format(**record["chosen"])}
+        | {key: record[key] for key in shown}
+        for case, record in records.items()
+    ]
+    return _formatted(pd.DataFrame(rows))
+
+
+def _uncertainty() -> pd.DataFrame:
+    rows = pd.concat(map(pd.read_csv, sorted(KEPT.glob("uncertainty/*.csv"))))
+    groups = rows.query("method == 'bnn_learned'").groupby(["dataset", "set", "temperature_scaled"])
+    means = groups[["error", "ece", "coverage_90", "auroc"]].mean().reset_index()
+    return _formatted(means).replace("nan", "")
+
+
+def _figures(*names: str) -> pd.DataFrame:
+    found = (_read(KEPT / "bench" / f"{name}.json")["figures"] for name in names)
+    rows = [(measure, f"{value:.4g}") for figures in found for measure, value in figures.items()]
+    return pd.DataFrame(rows, columns=["measure", "value"])
+
+
+def _quality(table: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
+    return table(quality.results(KEPT / "quality", list(quality.TASKS)))
+
+
+TABLES: dict[str, Callable[[], pd.DataFrame]] = {
+    **{name: partial(_drawn, name) for name in ("scores", "claims", "controls", "tuning")},
+    **{table.__name__: partial(_quality, table) for table in quality.TABLES},
+    **{name: partial(_figures, name) for name in ("inputs", "scaling", "memory", "run")},
+    "update": partial(_figures, "update", "step"),
+    "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),
+    "camvid": partial(_scores, "camvid", "miou", "pixel_accuracy", "nll", "ece"),
+    "rescalings": _rescalings,
+    "unpinned": _unpinned,
+    "uncertainty": _uncertainty,
+}
+
+
+def filled(page: str) -> str:
+    return re.sub(
+        r"(?s)<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n\n{markdown(TABLES[found[1]]())}\n<!-- end -->",
+        page,
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")

@@ -1,0 +1,63 @@
+"""The README's snippets run as typed, and the docs say what the records say."""
+
+import json
+import re
+import shlex
+import shutil
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from bayes_transfer.cli import main
+from bayes_transfer.default import screen
+from bayes_transfer.networks import backbones
+from bayes_transfer.source import learn
+from benchmarks import pages, quality
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def test_every_snippet_of_the_readme_runs(photos, small_timm, tmp_path, monkeypatch):
+    """With a small network in place of each download, and a short source run."""
+    real = backbones._from_name
+    monkeypatch.setattr(backbones, "_from_name", lambda _, pretrained: real(small_timm, pretrained))
+    monkeypatch.setattr(screen, "SIZES", (32,))
+    monkeypatch.setattr(learn, "SourceRecipe", partial(learn.SourceRecipe, 32, 4, cycle_steps=2))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(photos, "photos")
+    shutil.copytree(photos / "held" / "red", "photos/new")
+    text, names = (ROOT / "README.md").read_text(encoding="utf-8"), {}
+    for code in re.findall(r"(?s)```python\n(.*?)```", text):
+        exec(code, names)
+    commands = re.findall(r"(?m)^bayes-transfer (.*)", text)
+    assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 0]
+    assert names["found"].labels == ["red"] * 10 and names["optimizer"].state
+    assert Path("predictions.csv").exists() and Path("report.html").exists()
+
+
+def test_the_tables_of_results_are_those_of_the_records():
+    page = pages.PAGE.read_text(encoding="utf-8")
+    assert pages.filled(page) == page, "Run: make tables"
+    assert set(re.findall(r"<!-- (\w+) -->", page)) == {*pages.TABLES, "end"}
+
+
+def test_a_missing_record_of_the_quality_benchmark_is_an_error(tmp_path):
+    shutil.copytree(pages.KEPT / "quality", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "tiles-2-baselines.json").unlink()
+    with pytest.raises(FileNotFoundError, match="tiles-2-baselines"):
+        quality.results(tmp_path, ["digits", "tiles"])
+
+
+def test_every_link_leads_to_a_file():
+    texts = {
+        path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    }
+    for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[a-z]*/*.ipynb")]:
+        cells = json.loads(path.read_text("utf-8"))["cells"]
+        texts[path] = "".join("".join(c["source"]) for c in cells if c["cell_type"] == "markdown")
+    links = [
+        (p, link) for p, text in texts.items() for link in re.findall(r"\]\(([\w./]+)[#)]", text)
+    ]
+    broken = [(path.name, link) for path, link in links if not (path.parent / link).exists()]
+    assert len(links) > 50 and not broken
