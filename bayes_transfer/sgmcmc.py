@@ -7,73 +7,90 @@ __all__ = ['SGHMC', 'SGLD']
 
 # %% ../nbs/03_sgmcmc.ipynb #6026b624
 import math
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from importlib import import_module
-from types import ModuleType
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .basics.checks import number, whole
 from .basics.seeds import derive
 from .gaussian.blocks import wide
 from .prior import GaussianPrior
-from .sampling import step as plain
 from .sampling.binding import DAMPING_PER_LR as DAMPING_PER_LR
-from .sampling.binding import Binding, Group, damping_of, is_dense, laid_out_like
+from .sampling.binding import Group as Group
+from .sampling.binding import damping_of as damping_of
+from .sampling.optimizer import Sampler, launches
 from .sampling.step import Rates, Term
 
 # %% ../nbs/03_sgmcmc.ipynb #7a18c6dd
 def _rates(group: Group) -> Rates:
-    """This step's rates for the group's parameters that the prior does not cover."""
+    """This step's rates, before a prior adds its scales and damping."""
     lr, beta, temperature = float(group["lr"]), group["momentum"], group["temperature"]
     keep, noise = beta, 0.0
     if temperature > 0:
-        # In terms of m = -v/lr, ρ = sqrt(lr/lr_prev) becomes sqrt(lr_prev/lr).
+        # A thermal momentum goes as 1/√lr, so it must follow the schedule.
         keep = beta * math.sqrt(group["previous_lr"] / lr) if lr else 0.0
         noise = math.sqrt(2 * (1 - beta) * temperature / (group["num_data"] * lr)) if lr else 0.0
     lookahead = beta if group["nesterov"] else 0.0
     return Rates(1.0, 0.0, 0.0, 0.0, group["weight_decay"], lr, keep, lookahead, noise)
 
-
-def _check(group: Group) -> None:
-    for name in ("lr", "temperature", "weight_decay"):
-        number(name, group[name], zero=True)
-    number("momentum", group["momentum"], zero=True, most=0.9999)
-    number("num_data", group["num_data"])
-    if group["damping"] is not None:
-        number("damping", group["damping"])
-    if group["nesterov"] and not group["momentum"]:
-        raise ValueError("Nesterov momentum needs momentum above 0. Set momentum=0.9.")
-    if group["nesterov"] and group["temperature"] > 0:
-        warnings.warn(
-            "Nesterov momentum with noise samples too little variance in stiff directions. "
-            "Set nesterov=False for unbiased samples.",
-            stacklevel=2,
-        )
+# %% ../nbs/03_sgmcmc.ipynb #221b1004
+def _parts(term: Term) -> tuple[Tensor, Tensor | float, Tensor | float]:
+    """r, d and q."""
+    r = term.weight if term.mean is None else term.weight - term.mean
+    d = term.rates.variance_scale * (1.0 if term.variance is None else term.variance)
+    return r, d, 1 / (d + term.rates.epsilon)
 
 
-def _fresh_seed() -> int:
-    """A seed from torch's global generator. Under DDP all ranks need the same noise."""
-    seed = [int(torch.randint(2**62, ()))]
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.broadcast_object_list(seed, src=0)
-    return seed[0]
+def _project(terms: Sequence[Term], rank: int) -> Tensor:
+    """u = Fᵀ(q·(r - c·g)), in float64."""
+    shares = []
+    for term in terms:
+        assert term.factor is not None
+        r, _, q = _parts(term)
+        x = q * (r if term.grad is None else r - term.rates.damping * term.grad)
+        # `sum` adds in a tree. A float32 matrix product adds in a line, and loses the answer.
+        sums = torch.stack([(row * x).sum() for row in term.factor])
+        shares.append(wide(sums) * term.rates.factor_scale)
+    return torch.stack(shares).sum(0)
 
+# %% ../nbs/03_sgmcmc.ipynb #e7916629
+def _shared(u: Tensor, root: Tensor, num_data: float, key: int) -> tuple[Tensor, Tensor]:
+    """a and b."""
+    generator = torch.Generator(u.device).manual_seed(derive(key, "low rank"))
+    eta = torch.randn(len(u), generator=generator, dtype=u.dtype, device=u.device)
+    return root @ (root.T @ u) / num_data, root @ eta
 
-def _backend(weight: Tensor, fused: bool) -> ModuleType:
-    if fused and weight.dtype == torch.float32 and is_dense(weight):
-        if weight.is_cpu:
-            return import_module("bayes_transfer.sampling.fused_cpu")
-        if weight.is_cuda:
-            kernels = import_module("bayes_transfer.sampling.fused_cuda")
-            return kernels if kernels.works_on(weight.device) else plain
-    return plain
+# %% ../nbs/03_sgmcmc.ipynb #95968da7
+def _move(term: Term, a: Tensor, b: Tensor, xi: Tensor | None) -> None:
+    """Update one tensor in place, given its standard normal noise `xi`."""
+    assert term.grad is not None
+    rates, (r, d, q) = term.rates, _parts(term)
+    kick = d * q * term.grad + rates.pull * q * r
+    if term.factor is not None:
+        along = rates.factor_scale * (a + rates.noise * math.sqrt(rates.epsilon) * b)
+        for amount, row in zip(along.to(r.dtype).to(r.device), term.factor, strict=True):
+            kick -= amount * q * row
+    if xi is not None:
+        kick -= rates.noise * (d * q) ** 0.5 * xi
+    if term.momentum is not None:
+        term.momentum.mul_(rates.keep).add_(kick)
+        kick = kick + rates.lookahead * term.momentum if rates.lookahead else term.momentum
+    term.weight.add_(kick, alpha=-rates.lr)
+
+# %% ../nbs/03_sgmcmc.ipynb #26ba9a4c
+def _update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
+    """Move tensors that are on one device."""
+    generator = None
+    for term in terms:
+        xi, device = None, term.weight.device
+        if term.rates.noise:
+            generator = generator or torch.Generator(device).manual_seed(key + term.stream)
+            xi = torch.randn(term.weight.shape, generator=generator, device=device)
+        _move(term, a, b, xi)
 
 # %% ../nbs/03_sgmcmc.ipynb #bbd06372
-class SGHMC(torch.optim.Optimizer):
+class SGHMC(Sampler):
     """Stochastic gradient Hamiltonian Monte Carlo; at `temperature=0`, MAP by SGD.
 
     `params` is `net.named_parameters()`, or groups of those. Parameters that `prior` does not
@@ -82,152 +99,38 @@ class SGHMC(torch.optim.Optimizer):
     `damping` is 20 times the peak learning rate unless given. `fused=False` uses plain PyTorch.
     """
 
-    def __init__(
-        self,
-        params: Iterable[Any],
-        prior: GaussianPrior | None = None,
-        lr: float = 0.01,
-        *,
-        num_data: float,
-        momentum: float = 0.9,
-        temperature: float = 1.0,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        damping: float | None = None,
-        seed: int | None = None,
-        fused: bool = True,
-    ) -> None:
-        seed = _fresh_seed() if seed is None else seed
-        whole("seed", seed, least=0)
-        defaults = {
-            "lr": lr,
-            "num_data": num_data,
-            "momentum": momentum,
-            "temperature": temperature,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-            "damping": damping,
-            "seed": seed,
-        }
-        super().__init__(params, defaults)
-        self.fused = fused
-        self._binding: Binding | None = None
-        self.prior = prior
-
-    def add_param_group(self, param_group: Group) -> None:
-        _check({**self.defaults, **param_group})
-        super().add_param_group(param_group)
-        # Counters live in the groups, so that `state_dict` carries them.
-        param_group.update(step=0, previous_lr=0.0, peak_lr=param_group["lr"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        binding = None if self.prior is None else Binding(self.prior)
-        return {**super().__getstate__(), "fused": self.fused, "_binding": binding}
-
-    @property
-    def prior(self) -> GaussianPrior | None:
-        """The prior. Assign a rescaled one at any time; `state_dict` does not hold it."""
-        return None if self._binding is None else self._binding.prior
-
-    @prior.setter
-    def prior(self, prior: GaussianPrior | None) -> None:
-        if prior is None:
-            self._binding = None
-            return
-        if not isinstance(prior, GaussianPrior):
-            raise TypeError("prior must be a GaussianPrior or None. Open a file with load_prior.")
-        if "param_names" not in self.param_groups[0]:
-            raise ValueError(
-                "A prior is matched by name. Pass net.named_parameters(), not net.parameters()."
-            )
-        prior.match({name: weight for _, name, weight in self.named()})
-        self._binding = self._binding or Binding(prior)
-        self._binding.prior = prior
-
-    def named(self) -> Iterator[tuple[Group, str, Tensor]]:
-        """Each parameter with its group and its name."""
-        for group in self.param_groups:
-            names = group.get("param_names") or [""] * len(group["params"])
-            for name, weight in zip(names, group["params"], strict=True):
-                yield group, name, weight
-
-    def _momentum(self, weight: Tensor) -> Tensor:
-        state = self.state[weight]
-        buffer = state.get("momentum_buffer")
-        state["momentum_buffer"] = laid_out_like(
-            torch.zeros_like(weight) if buffer is None else buffer, weight
-        )
-        momentum: Tensor = state["momentum_buffer"]
-        return momentum
-
-    def _term(self, group: Group, name: str, weight: Tensor, rates: Rates, stream: int) -> Term:
-        grad = momentum = None
-        if weight.grad is not None and weight.requires_grad:
-            grad = laid_out_like(weight.grad.to_dense(), weight)
-            momentum = self._momentum(weight) if group["momentum"] else None
-        if self._binding is None or name not in self._binding.prior.blocks:
-            return Term(weight, grad, momentum, None, None, None, rates, stream)
-        prior, bound = self._binding.prior, self._binding.tensors(name, weight)
-        block, damping, n = prior.blocks[name], damping_of(group), group["num_data"]
-        epsilon = damping / n
-        if grad is None and bound.factor is not None:
-            epsilon = max(prior.floors[name], 1e-30)  # c = 0, but a variance may be 0 as well
-        scales = block.variance_scale * bound.constant, block.factor_scale
-        rates = Rates(*scales, epsilon, damping, 1 / n, *rates[5:])
-        return Term(weight, grad, momentum, bound.mean, bound.variance, bound.factor, rates, stream)
-
-    def _batches(self, terms: Iterable[Term]) -> Iterator[tuple[ModuleType, list[Term]]]:
-        """Terms that one launch can serve."""
-        batches: dict[tuple[ModuleType, torch.device], list[Term]] = {}
-        for term in terms:
-            batches.setdefault((_backend(term.weight, self.fused), term.weight.device), []).append(
-                term
-            )
-        return ((backend, batch) for (backend, _), batch in batches.items())
-
-    def _shared(self, terms: list[tuple[str, Term]], key: int) -> tuple[Tensor, Tensor]:
-        """The first pass: the low-rank force `a` and noise `b` that all tensors share."""
+    def _first_pass(self, terms: list[tuple[str, Term]], key: int) -> tuple[Tensor, Tensor]:
         coupled = {name: term for name, term in terms if term.factor is not None}
         if self._binding is None or not coupled:
             nothing = wide(terms[0][1].weight.new_zeros(0))
             return nothing, nothing
-        rank = self._binding.prior.rank
         shares = [
-            backend.project(batch, rank) for backend, batch in self._batches(coupled.values())
+            (kernels.project if kernels else _project)(batch, self._binding.prior.rank)
+            for kernels, batch in launches(coupled.values(), self.fused)
         ]
-        device = shares[0].device
-        u = torch.stack([share.to(device) for share in shares]).sum(0)
-        root = self._binding.root({k: term.rates.epsilon for k, term in coupled.items()}, device)
-        generator = torch.Generator(device).manual_seed(derive(key, "low rank"))
-        eta = torch.randn(rank, generator=generator, dtype=u.dtype, device=device)
-        return root @ (root.T @ u) / self.param_groups[0]["num_data"], root @ eta
+        u = torch.stack([share.to(shares[0].device) for share in shares]).sum(0)
+        root = self._binding.root({k: term.rates.epsilon for k, term in coupled.items()}, u.device)
+        return _shared(u, root, self.param_groups[0]["num_data"], key)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        for group in self.param_groups:
-            group["peak_lr"] = max(group["peak_lr"], float(group["lr"]), group.get("max_lr", 0.0))
-        rates = {id(group): _rates(group) for group in self.param_groups}
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         key = derive(self.param_groups[0]["seed"], self.param_groups[0]["step"])
         with torch.no_grad():
-            terms = [
-                (name, self._term(group, name, weight, rates[id(group)], stream))
-                for stream, (group, name, weight) in enumerate(self.named())
-            ]
-            a, b = self._shared(terms, key)
-            for backend, batch in self._batches(term for _, term in terms if term.grad is not None):
-                backend.update(batch, a, b, key)
-                # The kernels write behind autograd's back.
-                torch.autograd.graph.increment_version([term.weight for term in batch])
-        for group in self.param_groups:
-            group.update(step=group["step"] + 1, previous_lr=float(group["lr"]))
+            terms = self._begin(_rates)
+            a, b = self._first_pass(terms, key)
+            moving = (term for _, term in terms if term.grad is not None)
+            for kernels, batch in launches(moving, self.fused):
+                (kernels.update if kernels else _update)(batch, a, b, key)
+            self._finish(terms)
         return loss
 
-
+# %% ../nbs/03_sgmcmc.ipynb #fdb0e2d4
 class SGLD(SGHMC):
-    """Stochastic gradient Langevin dynamics: `SGHMC`, with all its options, but no momentum."""
+    """Stochastic gradient Langevin dynamics: `SGHMC`, with all its options, but no momentum.
+
+    A scheduler cannot give it any. Only `momentum=` can.
+    """
 
     def __init__(
         self,
@@ -240,12 +143,9 @@ class SGLD(SGHMC):
         momentum: float = 0.0,
         **options: Any,
     ) -> None:
-        super().__init__(
-            params,
-            prior,
-            lr,
-            num_data=num_data,
-            temperature=temperature,
-            momentum=momentum,
-            **options,
-        )
+        options |= {"temperature": temperature, "momentum": momentum}
+        super().__init__(params, prior, lr, num_data=num_data, **options)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        param_group["no_momentum"] = not param_group["momentum"]

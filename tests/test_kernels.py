@@ -14,6 +14,7 @@ from helpers import flat, parameters_at, random_prior
 from scipy import stats
 
 import bayes_transfer as bt
+from bayes_transfer import sgmcmc
 from bayes_transfer.sampling import fused_cpu, fused_cuda, step
 from bayes_transfer.sampling.noise import BLOCK, normals, philox
 
@@ -53,13 +54,13 @@ def check_against_plain(backend, noise, lookahead, sizes, device="cpu"):
     coupled = [t for t in ours if t.factor is not None]
     coupled[-1] = coupled[-1]._replace(grad=None)
     torch.testing.assert_close(
-        backend.project(coupled, 3), step.project(coupled, 3), rtol=1e-4, atol=1e-3
+        backend.project(coupled, 3), sgmcmc._project(coupled, 3), rtol=1e-4, atol=1e-3
     )
     a, b = torch.randn(2, 3, dtype=torch.float64, device=device)
     backend.update(ours, a, b, 2**40 + 7)
     for found, wanted in zip(ours, plain, strict=True):
         xi = torch.from_numpy(normals(len(wanted.weight), 2**40 + 7, wanted.stream)).to(device)
-        step.move(wanted, a, b, xi)
+        sgmcmc._move(wanted, a, b, xi)
         torch.testing.assert_close(found[:3], wanted[:3], rtol=1e-4, atol=1e-4)
 
 

@@ -1,3 +1,4 @@
+import copy
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 
 import bayes_transfer as bt
+from bayes_transfer.gaussian.base import as_blocks
 
 SHAPES = {"a.weight": (3, 4), "a.bias": (3,), "b.weight": (2, 2, 2)}
 
@@ -167,3 +169,135 @@ def test_any_prior_survives_its_file_and_no_truncated_file_opens(shapes, rank, s
         path.with_name("cut").write_bytes(path.read_bytes()[:-lost])
         with pytest.raises(ValueError, match="truncated"):
             bt.load_prior(path.with_name("cut"))
+
+
+def two_layers(seed=0, width=4):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(4, width), nn.BatchNorm1d(width), nn.Linear(width, 4))
+
+
+def wander(swag, count=3, seed=0):
+    torch.manual_seed(seed)
+    for _ in range(count):
+        for weight in swag.net.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
+        swag.collect()
+    return swag
+
+
+def compiled(net):
+    return torch.compile(net, backend="eager")
+
+
+WRAPPERS = {
+    "parallel": nn.DataParallel,
+    "compiled": compiled,
+    "both": lambda net: compiled(nn.DataParallel(net)),
+    "one part": lambda net: nn.Sequential(compiled(net[0]), *net[1:]),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("learned_wrapped", [False, True])
+def test_a_prior_crosses_wrappers_in_either_direction(wrapper, learned_wrapped):
+    def outcome(source, target):
+        prior = wander(bt.SWAG(source, rank=2)).prior()
+        source.load_state_dict(prior.state_dict())
+        target.load_state_dict(prior.named_like(target).state_dict())
+        optimizer = bt.SGHMC(target.named_parameters(), prior, num_data=8, seed=0)
+        for weight in target.parameters():
+            weight.grad = torch.ones_like(weight)
+        optimizer.step()
+        return flat(target.state_dict()), prior.log_prob(dict(target.named_parameters()))
+
+    nets = [two_layers(0), two_layers(1)]
+    nets[not learned_wrapped] = WRAPPERS[wrapper](nets[not learned_wrapped])
+    torch.testing.assert_close(
+        outcome(*nets), outcome(two_layers(0), two_layers(1)), rtol=0, atol=0
+    )
+
+
+def test_a_child_called_module_is_not_taken_for_a_wrapper():
+    prior = bt.GaussianPrior({"bias": torch.zeros(1), "module.bias": torch.ones(1)}, 1.0)
+    assert prior.named_like(prior.mean) is prior
+    with pytest.raises(ValueError, match="'bias' matches no"):
+        prior.log_prob({"module.bias": torch.ones(1)})
+
+
+@pytest.mark.parametrize("kind", ["swag", "isotropic", "by hand"])
+def test_the_state_dict_loads_into_a_tied_network(kind, tmp_path):
+    source, target = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    for net in (source, target):
+        net[1].weight = net[0].weight
+    prior = {
+        "swag": lambda: wander(bt.SWAG(source)).prior(),
+        "isotropic": lambda: bt.GaussianPrior.isotropic(source),
+        "by hand": lambda: bt.GaussianPrior(dict(source.named_parameters()), 1).named_like(source),
+    }[kind]()
+    prior.save(tmp_path / "p.safetensors")
+    opened = bt.load_prior(tmp_path / "p.safetensors")
+    target.load_state_dict(opened.state_dict())
+    assert torch.equal(target[1].weight, prior.mean["0.weight"])
+    assert opened.size == 16 + 4 + 4 and not opened.buffers
+    wrapped = nn.DataParallel(target)
+    wrapped.load_state_dict(opened.named_like(wrapped.state_dict()).state_dict())
+
+
+def test_every_part_goes_to_the_means_device():
+    mean = {"w": torch.zeros(3, device="meta")}
+    for variance in (0.1, {"w": torch.tensor(0.1)}, {"w": torch.ones(3)}):
+        block = as_blocks(mean, variance, {"w": torch.ones(2, 3)})["w"]
+        assert all(piece.is_meta for piece in next(block.pieces(2, block.mean)))
+
+
+def test_a_swag_state_is_a_copy_that_resumes_exactly():
+    first = wander(bt.SWAG(two_layers(), rank=2))
+    state, weights = first.state_dict(), copy.deepcopy(first.net.state_dict())
+    second = wander(bt.SWAG(nn.DataParallel(two_layers(1)), rank=4))
+    lent = second.prior("pretrained")
+    before = flat(lent.mean), dense(lent)
+    wanted = wander(first, seed=1).prior()
+    for _ in range(2):  # neither collector's going on may change the state
+        second.load_state_dict(state)
+        second.net.module.load_state_dict(weights)
+        found = wander(second, seed=1).prior()
+        assert found.named_like(first.net).fingerprint == wanted.fingerprint
+    torch.testing.assert_close((flat(lent.mean), dense(lent)), before, rtol=0, atol=0)
+
+
+def test_a_swag_state_costs_no_memory_until_collecting_goes_on():
+    swag = wander(bt.SWAG(two_layers()))
+    one, other = swag.state_dict(), swag.state_dict()
+    assert one["_deviations"]["0.weight"] is other["_deviations"]["0.weight"]
+
+
+def test_a_swag_state_of_the_last_release_loads():
+    old = {"rank": 0, "count": 2, "_start_buffers": {}, "_lent": False}
+    parts = {"_start": [1.0], "_mean": [0.5], "_squares": [8.0]}
+    old |= {part: {"w": torch.tensor(values)} for part, values in parts.items()}
+    swag = bt.SWAG(nn.ParameterDict({"w": torch.zeros(1)}))
+    swag.load_state_dict(old | {"_deviations": {"w": torch.zeros(0, 1)}})
+    assert (swag.prior().mean["w"], swag.prior().variance["w"]) == (1.5, 4)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: two_layers(width=5), "'0.weight' is \\(5, 4\\)"),
+        (lambda: two_layers()[:1], "is not in it"),
+        (lambda: two_layers().append(nn.Linear(4, 4)), "'3.weight' matches no"),
+    ],
+)
+def test_another_networks_swag_state_is_refused(other, message):
+    swag = wander(bt.SWAG(two_layers()))
+    before = swag.prior().fingerprint
+    with pytest.raises(ValueError, match=f"another network.*{message}"):
+        swag.load_state_dict(bt.SWAG(other()).state_dict())
+    with pytest.raises(ValueError, match="not from SWAG"):
+        swag.load_state_dict(swag.net.state_dict())
+    assert swag.prior().fingerprint == before
+
+
+def test_swag_warns_of_16_bit_weights():
+    with pytest.warns(UserWarning, match="float32"):
+        bt.SWAG(two_layers().bfloat16())

@@ -110,6 +110,13 @@ def test_the_floor_does_not_decide_a_learned_scale(monkeypatch):
     assert found[2] == pytest.approx(found[1], rel=0.01)
 
 
+def test_the_fisher_of_16_bit_weights_keeps_growing():
+    net, x = nn.Linear(1, 2, dtype=torch.bfloat16), torch.zeros(1, 1, dtype=torch.bfloat16)
+    nn.init.zeros_(net.bias)
+    fisher = diagonal_fisher((net(x) for _ in range(600)), {"bias": net.bias})
+    assert fisher["bias"].tolist() == [0.25, 0.25]  # p(1 - p)
+
+
 def test_the_fisher_matches_laplace_torch():
     laplace = pytest.importorskip("laplace")
     torch.manual_seed(0)

@@ -257,6 +257,100 @@ def test_a_prior_that_does_not_match_is_named():
         bt.SGLD(net.parameters(), num_data=0)
 
 
+def test_leaving_out_frozen_parameters_is_refused_with_the_remedy():
+    net, _ = regression()
+    prior = prior_for(net)
+    net[0].requires_grad_(False)
+    trainable = [(name, w) for name, w in net.named_parameters() if w.requires_grad]
+    with pytest.raises(ValueError, match="frozen, pass them too"):
+        bt.SGHMC(trainable, prior, num_data=8)
+
+
+def test_a_covered_name_may_stand_for_one_parameter_only():
+    body, head = nn.Linear(4, 4), nn.Linear(4, 4)
+    prior, both = (
+        bt.GaussianPrior.isotropic(body),
+        [*body.named_parameters(), *head.named_parameters()],
+    )
+    with pytest.raises(ValueError, match="same name"):
+        bt.SGHMC(both, prior, num_data=8)
+    without = bt.SGHMC(both, num_data=8)  # with no prior, names do not matter
+    with pytest.raises(ValueError, match="same name"):
+        without.prior = prior
+    optimizer = bt.SGHMC(body.named_parameters(), prior, num_data=8)
+    with pytest.raises(ValueError, match="same name"):
+        optimizer.add_param_group({"params": head.named_parameters()})
+    optimizer.add_param_group({"params": head.named_parameters("head")})
+    assert len(optimizer.param_groups) == 2
+
+
+def test_a_checkpoint_made_under_a_wrapper_keeps_the_prior_attached():
+    ends = []
+    for wrap in (lambda net: net, nn.DataParallel):
+        net, x = regression()
+        prior = prior_for(net)
+        saved = bt.SGHMC(wrap(net).named_parameters(), prior, num_data=8, seed=0).state_dict()
+        optimizer = bt.SGHMC(net.named_parameters(), prior, num_data=8)
+        optimizer.load_state_dict(saved)
+        ends.append(take_steps(net, x, optimizer, 3))
+    assert torch.equal(*ends)
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda o, **k: torch.optim.lr_scheduler.OneCycleLR(o, 0.01, 20, **k),
+        lambda o, **k: torch.optim.lr_scheduler.CyclicLR(o, 0.001, 0.01, 3, **k),
+    ],
+)
+def test_only_its_own_argument_gives_sgld_momentum(scheduler):
+    def end(kind, cycle_momentum=True, **options):
+        net, x = regression()
+        optimizer = kind(net.named_parameters(), num_data=8, seed=0, **options)
+        return take_steps(net, x, optimizer, 8, scheduler(optimizer, cycle_momentum=cycle_momentum))
+
+    with pytest.warns(UserWarning, match="SGLD has no momentum"):
+        assert torch.equal(end(bt.SGLD), end(bt.SGLD, cycle_momentum=False))
+    assert torch.equal(end(bt.SGLD, momentum=0.9), end(bt.SGHMC))
+    assert torch.equal(end(bt.SGLD, False, momentum=0.5), end(bt.SGHMC, False, momentum=0.5))
+
+
+def small_steps(dtype, fused=True):
+    """Steps far below 16 bits' resolution, under a stiff prior whose second tensor is frozen."""
+    prior = random_prior({"a": (300,), "b": (50,)}, 2, decades=(-9, -5), dtype=torch.float32)
+    weights = parameters_at({name: mean.to(dtype) for name, mean in prior.mean.items()})
+    weights["a"].grad = torch.ones_like(weights["a"])
+    weights["b"].requires_grad_(False)
+    return weights, bt.SGHMC(weights.items(), prior, 1e-4, num_data=100, seed=0, fused=fused)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_follow_the_float32_chain_and_resume_exactly(dtype, fused):
+    (wanted, full), (_, first) = small_steps(torch.float32, fused), small_steps(dtype, fused)
+    weights, resumed = small_steps(dtype, fused)
+    start = weights["a"].detach().clone()
+    for step in range(60):
+        if step == 30:
+            weights["a"].data.copy_(first.param_groups[0]["params"][0])
+            resumed.load_state_dict(first.state_dict())
+        for optimizer in (full, first, resumed) if step >= 30 else (full, first):
+            optimizer.step()
+    assert torch.equal(weights["a"], wanted["a"].to(dtype)) and (weights["a"] != start).sum() > 30
+    assert diagnostics.temperatures(resumed) == pytest.approx(diagnostics.temperatures(full))
+
+
+def test_an_edit_to_a_16_bit_weight_is_not_undone():
+    weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    weight.grad = torch.ones_like(weight)
+    optimizer = bt.SGLD([weight], lr=1e-3, num_data=1, temperature=0)
+    for step in range(125):
+        if step == 124:
+            weight.data[0] = 5
+        optimizer.step()
+    assert weight.tolist() == [5, 0.875]
+
+
 @pytest.mark.parametrize(("noise", "finding"), [(1.0, None), (2.0, "too hot"), (0.5, "too cold")])
 def test_temperature_diagnostics_flag_a_sampler_with_the_wrong_noise(noise, finding):
     problem = Conjugate(200, 2, decades=(-6, 0))

@@ -60,7 +60,7 @@ class Block(NamedTuple):
                 total += ((f * weight(d, *rest)) @ f.T).cpu()
         return total
 
-
+# %% ../../nbs/gaussian/blocks.ipynb #3f4c553d
 def capacitance_root(gram: Tensor) -> Tensor:
     """R with RRᵀ = (I + gram)⁻¹, the K×K matrix at the heart of Woodbury's identity."""
     values, vectors = torch.linalg.eigh(gram)

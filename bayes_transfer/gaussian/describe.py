@@ -34,7 +34,7 @@ def summary(
         lines.append(f"held-out source loss: {losses}")
     return "\n  ".join(lines)
 
-
+# %% ../../nbs/gaussian/describe.ipynb #fee3f6b5
 def card(description: str) -> str:
     """The README of a prior's folder on the Hugging Face Hub."""
     return f"""---

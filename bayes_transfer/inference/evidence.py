@@ -35,7 +35,7 @@ def occam(prior: GaussianPrior, curvature: Mapping[str, Tensor]) -> tuple[float,
     log_det -= 2 * float(torch.linalg.slogdet(root).logabsdet)
     return log_det, shares + (slopes * (root @ root.T)).sum((1, 2))
 
-
+# %% ../../nbs/inference/evidence.ipynb #36e2482c
 def layer_of(name: str) -> str:
     return name.rpartition(".")[0] or name
 
@@ -50,7 +50,7 @@ def _multipliers(a: NDArray[np.float64], gamma: NDArray[np.float64]) -> NDArray[
             x[i] = min(max(best, 0.1**0.5), 10**0.5)
     return x**-2
 
-
+# %% ../../nbs/inference/evidence.ipynb #0bd15351
 def evidence_step(
     prior: GaussianPrior,
     weights: Mapping[str, Tensor],

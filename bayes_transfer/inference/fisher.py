@@ -18,7 +18,11 @@ def diagonal_fisher(logits: Iterable[Tensor], weights: Mapping[str, Tensor]) -> 
 
     The network must be in eval mode, so that examples do not affect each other.
     """
-    sums, count = {name: torch.zeros_like(weight) for name, weight in weights.items()}, 0
+    sums = {  # a 16-bit sum soon stops growing
+        name: torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+        for name, weight in weights.items()
+    }
+    count = 0
     for batch in logits:
         rows = batch.movedim(1, -1).flatten(0, -2)
         drawn = torch.multinomial(rows.detach().softmax(1), 1)[:, 0]

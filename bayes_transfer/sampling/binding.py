@@ -23,7 +23,7 @@ Group = dict[str, Any]
 def damping_of(group: Group) -> float:
     return float(group["damping"] or DAMPING_PER_LR * group["peak_lr"] or 1e-12)
 
-
+# %% ../../nbs/sampling/binding.ipynb #9053b746
 def laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
     """`tensor` in `weight`'s memory order and at least float32. It may have a leading K axis."""
     dtype = torch.promote_types(weight.dtype, torch.float32)
@@ -47,7 +47,7 @@ def is_dense(weight: Tensor) -> bool:
         sorted(range(weight.ndim), key=weight.stride, reverse=True)
     ).is_contiguous()
 
-
+# %% ../../nbs/sampling/binding.ipynb #a45c32e8
 class Bound(NamedTuple):
     """The tensors of a `Term`. A zero mean and a constant variance need none."""
 

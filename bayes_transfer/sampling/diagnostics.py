@@ -27,18 +27,20 @@ def temperatures(optimizer: Any) -> dict[str, float]:
     prior, weights, velocities = optimizer.prior, {}, {}
     kinetic = virial = 0.0
     free, has_momentum = 0, False
-    for group, name, weight in optimizer.named():
+    for group, name, parameter in optimizer.named():
+        state, grad = optimizer.state.get(parameter, {}), parameter.grad
+        weight = state.get("master", parameter) if parameter.element_size() < 4 else parameter
         weights[name], velocities[name] = weight, weight.new_zeros(()).expand_as(weight)
-        if weight.grad is None:
+        if grad is None:
             continue
         n, covered = group["num_data"], prior is not None and name in prior.blocks
         if prior is not None and covered:
             free += int((prior.variance[name] > prior.floors[name]).sum())
-            virial += n * float(((weight - prior.blocks[name].mean.to(weight)) * weight.grad).sum())
+            virial += n * float(((weight - prior.blocks[name].mean.to(weight)) * grad).sum())
         else:
             free += weight.numel()
-            virial += n * float((weight * (weight.grad + group["weight_decay"] * weight)).sum())
-        if (momentum := optimizer.state.get(weight, {}).get("momentum_buffer")) is not None:
+            virial += n * float((weight * (grad + group["weight_decay"] * weight)).sum())
+        if (momentum := state.get("momentum_buffer")) is not None:
             # At temperature T the momentum has covariance 2T / (N·lr·(1 + β)) · M⁻¹.
             unit = momentum * math.sqrt(n * group["previous_lr"] * (1 + group["momentum"]) / 2)
             kinetic, has_momentum = kinetic + float(unit.square().sum()), True
@@ -110,15 +112,14 @@ def _temperature_findings(readings: Sequence[dict[str, float]], target: float) -
             )
     return findings
 
-
+# %% ../../nbs/sampling/diagnostics.ipynb #04f555e0
 def _mixing_findings(predictions: Array) -> list[str]:
     findings = []
     if (spread := float(np.quantile(r_hat(predictions), 0.9))) > 1.1:
         findings.append(
             f"R-hat is {spread:.2f} or more for a tenth of the predictions: the chains disagree. "
-            "Their "
-            "average still works as an ensemble, but it is not the posterior's. Run them for "
-            "longer."
+            "Their average still works as an ensemble, but it is not the posterior's. Run them "
+            "for longer."
         )
     if (size := float(np.median(effective_size(predictions)))) < 10 * len(predictions):
         findings.append(
@@ -126,7 +127,7 @@ def _mixing_findings(predictions: Array) -> list[str]:
         )
     return findings
 
-
+# %% ../../nbs/sampling/diagnostics.ipynb #84c14edd
 def diagnose(
     *,
     losses: Sequence[float] = (),
