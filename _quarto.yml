@@ -1,15 +1,18 @@
 # `make docs`. The site shows the notebooks' stored outputs, and runs nothing.
 project:
   type: website
-  render: [README.md, docs/*.md, "nbs/**/*.ipynb", outputs/small/*.md]
+  output-dir: _docs
+  render: [README.md, docs/*.md, "nbs/**/*.ipynb", "outputs/*/*.md"]
 website:
   title: bayes_transfer
   sidebar:
     collapse-level: 1
     contents:
       - {href: README.md, text: Home}
+      - nbs/index.ipynb
       - {section: Guides, contents: "nbs/guides/*.ipynb"}
       - {section: Chapters, contents: "nbs/0*.ipynb"}
+      - nbs/reference.ipynb
       - {section: Look-up, contents: "docs/*.md"}
       - {section: Source, contents: "nbs/*/*.ipynb"}
 format:

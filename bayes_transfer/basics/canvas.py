@@ -22,6 +22,7 @@ class Shown(Figure):
 
 
 def panels(count: int, width: float = 4.4, height: float = 3.3) -> tuple[Shown, Any]:
+    """A figure and its row of axes, each `width` by `height` inches."""
     figure = Shown(figsize=(width * count, height), layout="constrained")
     axes = figure.subplots(1, count, squeeze=False)[0]
     for axis in axes:

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from ..basics.canvas import Shown
 from ..recipes.methods import METHODS
@@ -24,72 +25,98 @@ from ..storage.files import read_record
 COLOURS = dict(zip(METHODS, [*colormaps["tab10"](range(10)), "black"], strict=True))
 
 
-def _lines(axis: Any, rows: pd.DataFrame, x: str = "n") -> None:
-    for method, line in rows.groupby("method", sort=False):
-        line, style = (
-            line.sort_values(x),
-            {"marker": "o", "markersize": 3, "capsize": 2, "linewidth": 1},
-        )
-        axis.errorbar(
-            line[x].astype(float),
-            line.value,
-            line.spread.fillna(0),
-            color=COLOURS[method],
-            label=method,
-            **style,
-        )
-    ticks = sorted(rows[x].unique())
-    axis.set(xscale="log", xlabel="training images")
-    axis.set_xticks(ticks, map(str, ticks), fontsize=8)
-    axis.minorticks_off()
+def _points(axis: Any, x: Any, rows: pd.DataFrame, fmt: str) -> None:
+    method = rows.method.iloc[0]
+    style = {"fmt": fmt, "markersize": 4, "linewidth": 1, "color": COLOURS[method]}
+    axis.errorbar(x, rows.value, rows.spread, label=method, **style)
+
+
+def _lines(axis: Any, rows: pd.DataFrame) -> None:
+    for _, line in rows.sort_values("n").groupby("method", sort=False):
+        _points(axis, line.n.astype(float), line, "o-")
+    axis.set_xscale("log")
+    figures.count_ticks(axis, rows.n)
+
+
+def _side_by_side(axis: Any, rows: pd.DataFrame) -> None:
+    sizes, methods = sorted(rows.n.unique()), [m for m in METHODS if m in set(rows.method)]
+    for i, method in enumerate(methods):
+        own, offset = rows[rows.method == method], 0.8 * (i + 0.5) / len(methods) - 0.4
+        _points(axis, own.n.map(sizes.index) + offset, own, "o")
+    for i, (_, own) in enumerate(rows.groupby("n")):
+        level, noise = own.value.mean(), own.noise.mean() if "noise" in own else np.nan
+        if noise > 0:
+            band = [i - 0.45, i + 0.45], level - noise, level + noise
+            axis.fill_between(*band, label=figures.BAND_LABEL, **figures.BAND)
+    axis.set_xticks(range(len(sizes)), map(str, sizes))
+    axis.set_xlim(-0.5, len(sizes) - 0.5)
+
+# %% ../../nbs/reports/curves.ipynb #d72ba08a
+def _panel(axis: Any, rows: pd.DataFrame) -> None:
+    (_lines if rows.n.nunique() > 2 else _side_by_side)(axis, rows)
+    noise = rows.noise.mean() if "noise" in rows else np.nan
+    figures.keep_in_proportion(axis, rows.value.mean(), noise)
+    whose, _, what = rows.source.iloc[0].partition(", ")
+    axis.set_title(f"{rows.dataset.iloc[0]}\n{whose}\n{what}", fontsize=9, parse_math=False)
+    axis.spines[["top", "right"]].set_visible(False)
 
 
 def by_size(sources: Sequence[pd.DataFrame], label: str) -> Figure:
     """A column for each data set that we ran, and a row for each source. Ours comes first."""
     datasets = list(sources[0].dataset.unique())
     sources = [rows for rows in sources if rows.dataset.isin(datasets).any()]
-    figure = Shown(figsize=(3.1 * len(datasets) + 2, 2.7 * len(sources)), layout="constrained")
+    figure = Shown(figsize=(3.0 * len(datasets) + 2, 2.8 * len(sources)), layout="constrained")
+    grid = figure.subplots(len(sources), len(datasets), squeeze=False)
     legend: dict[str, Any] = {}
-    for line, rows in zip(
-        figure.subplots(len(sources), len(datasets), squeeze=False), sources, strict=True
-    ):
+    for line, rows in zip(grid, sources, strict=True):
         for axis, dataset in zip(line, datasets, strict=True):
             if (some := rows[rows.dataset == dataset]).empty:
                 axis.set_axis_off()
                 continue
-            _lines(axis, some)
-            whose, _, what = some.source.iloc[0].partition(", ")
-            axis.set_title(f"{dataset}\n{whose}\n{what}", fontsize=9, parse_math=False)
-            axis.set(ylabel=label, facecolor="white" if rows is sources[0] else "0.95")
+            _panel(axis, some)
+            axis.set(xlabel="training images", ylabel=label)
             legend |= dict(zip(*axis.get_legend_handles_labels()[::-1], strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside right center", fontsize="small")
+    names = [name for name in (*METHODS, figures.BAND_LABEL) if name in legend]
+    figure.legend(
+        [legend[name] for name in names],
+        names,
+        loc="outside right center",
+        fontsize="small",
+        title="bars: ± 1 s.e. over seeds,\nwhere there are several",
+        title_fontsize="small",
+    )
     return figure
 
-
+# %% ../../nbs/reports/curves.ipynb #c7a0bf76
 def rank_and_scale(ranks: pd.DataFrame, scales: pd.DataFrame) -> Figure:
-    figure, axes = figures.panels(4, 3.0, 3.0)
-    for pair, rows, x in ((axes[:2], ranks, "rank"), (axes[2:], scales, "variance")):
-        for axis, metric in zip(pair, ("error", "nll"), strict=True):
-            figures.lines(axis, rows, x, metric, "method", log=x == "variance")
-    axes[0].sharey(axes[2])
-    axes[1].sharey(axes[3])
-    axes[3].legend(fontsize="small")
-    figure.suptitle(f"MAP on {ranks.dataset.iloc[0]}, n = {ranks.n.iloc[0]}", parse_math=False)
+    figure, axes = figures.panels(4, 3.0, 3.3)
+    for pair, metric in ((axes[:2], "error"), (axes[2:], "nll")):
+        for axis, rows, x in zip(pair, (ranks, scales), ("rank", "variance"), strict=True):
+            figures.lines(axis, rows, x, metric, "method", x == "variance", COLOURS)
+        limits = [limit for axis in pair for limit in axis.get_ylim()]
+        for axis in pair:
+            axis.set_ylim(min(limits), max(limits))
+    legend = axes[1].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=4, frameon=False)
+    title = f"MAP on {ranks.dataset.iloc[0]}, n = {ranks.n.iloc[0]}, seeds: {ranks.seed.nunique()}"
+    figure.suptitle(title, parse_math=False)
     return figure
 
 
 def directions_and_kinds(walks: pd.DataFrame, kinds: pd.DataFrame) -> Figure:
     figure, (left, *rest) = figures.panels(3, 3.4, 3.0)
-    figures.lines(left, walks, "distance", "held-out loss", "direction", log=False)
+    colours = {name: "C0" if name.startswith("top") else "0.6" for name in walks.direction}
+    figures.lines(left, walks, "distance", "held-out loss", "direction", False, colours)
     left.set_title("source loss about the mean")
-    left.legend(fontsize="small")
+    kinds_of_line = [Line2D([], [], color=colour) for colour in ("C0", "0.6")]
+    left.legend(kinds_of_line, ["top directions", "random ones"], fontsize="small")
     for axis, metric in zip(rest, ("error", "nll"), strict=True):
         figures.bars(axis, kinds, metric, "objective")
         axis.set(xlabel=figures.LABELS[metric], ylabel="the prior's objective")
         axis.set_title(f"{kinds.dataset.iloc[0]}, n = {kinds.n.iloc[0]}", parse_math=False)
     return figure
 
-
+# %% ../../nbs/reports/curves.ipynb #82e5ed67
 def reliability(results: pd.DataFrame, records: Path) -> Figure:
     """At each data set's largest n."""
     datasets = results.groupby("dataset", sort=False)

@@ -42,7 +42,7 @@ def gallery(rows: Mapping[str, Sequence[tuple[Picture, str]]]) -> Figure:
             axis.set_title(caption, fontsize=8, parse_math=False)
     return figure
 
-
+# %% ../../nbs/reports/pictures.ipynb #81c66e7a
 def side_by_side(images: ImageSet, masks: Sequence[Array], uncertainty: Sequence[Array]) -> Figure:
     """Image, truth, prediction and uncertainty. Ignored pixels are white."""
     assert images.masks is not None

@@ -38,18 +38,18 @@ SOURCE = Bowl(np.array([-0.6, -0.6]), np.array([[50.0, -44.0], [-44.0, 50.0]]))
 RESCALED = Bowl(SOURCE.centre, SOURCE.curvature / 15)
 TARGET = Bowl(np.array([1.8, -0.4]), np.array([[1.6, 1.5], [1.5, 1.6]]))
 
-
+# %% ../../nbs/reports/schematics.ipynb #71918cc3
 def reshaped_loss() -> Figure:
-    figure, axes = panels(3, 3.0, 3.3)
+    figure, axes = panels(3, 3.0, 3.6)
     TARGET.draw(axes[0], "the new task's loss alone", "Oranges")
     TARGET.plus(Bowl(np.zeros(2), 0.1 * np.eye(2))).draw(axes[1], "with weight decay", "Greys")
     TARGET.plus(RESCALED).draw(axes[2], "with a learned prior", "Purples")
     figure.suptitle("Schematic: a learned prior reshapes the loss (★ the pretrained weights)")
     return figure
 
-
+# %% ../../nbs/reports/schematics.ipynb #7e92c092
 def three_steps() -> Figure:
-    figure, axes = panels(3, 3.0, 3.3)
+    figure, axes = panels(3, 3.0, 3.6)
     SOURCE.draw(axes[0], "1. learn on the source task", "Blues")
     RESCALED.draw(axes[1], "2. rescale", "Blues")
     (posterior := TARGET.plus(RESCALED)).draw(axes[2], "3. sample on the new task", "Purples")

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ..recipes.methods import METHODS
+from .figures import error_noise
 from ..storage.files import write_text
 
 # %% ../../nbs/reports/tables.ipynb #82331bea
@@ -38,7 +39,7 @@ def replication(dataset: str, metric: str = "error_percent") -> pd.DataFrame:
         rows[rows.dataset == dataset].rename(columns={metric: "value"}).assign(spread=float("nan"))
     )
 
-
+# %% ../../nbs/reports/tables.ipynb #63aacb77
 def with_error(results: pd.DataFrame) -> pd.DataFrame:
     """Adds each data set's own error, in percent."""
     own = results.mean_class_error.where(results.dataset.isin(PER_CLASS), results.error)
@@ -46,15 +47,21 @@ def with_error(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def ours(results: pd.DataFrame, metric: str, factor: float = 1.0) -> pd.DataFrame:
-    """Means and standard errors over seeds, shaped like the published rows."""
+    """Means and standard errors over seeds, shaped like the published rows.
+
+    For an error in percent, `noise` is the standard error that the test set's size gives it.
+    """
     tested = results.test_images.astype(int).astype(str)
     source = "ours: " + results.backbone + ", " + results.arm + ", " + tested + " test images"
-    groups = (factor * results[metric]).groupby(
-        [source.rename("source"), results.dataset, results.n, results.method], sort=False
+    value = factor * results[metric]
+    noise = 100 * error_noise(value / 100, results.test_images) if "error" in metric else np.nan
+    groups = results.assign(source=source, value=value, noise=noise).groupby(
+        ["source", "dataset", "n", "method"], sort=False
     )
-    return groups.agg(value="mean", spread="sem").reset_index()
+    means = groups.agg(value=("value", "mean"), spread=("value", "sem"), noise=("noise", "mean"))
+    return means.reset_index()
 
-
+# %% ../../nbs/reports/tables.ipynb #a4bb2ec6
 def beside(*parts: pd.DataFrame, rows: tuple[str, ...] = ("n",)) -> pd.DataFrame:
     """A column a method, and a row for each source and value of `rows`."""
     both = pd.concat(parts, ignore_index=True)
