@@ -26,7 +26,7 @@ lock:
 
 # GPU containers often have no user but root.
 lab: install
-	$(BIN)/jupyter lab --ServerApp.root_dir=. --allow-root $(OPTIONS) nbs/guides/photos.ipynb
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --allow-root $(OPTIONS) nbs/index.ipynb
 
 demo: install
 	mkdir -p outputs/digits
@@ -85,11 +85,12 @@ tables: install
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)
 
-# From a copy without nbdev's directives, which quarto would take for its own.
-docs:
+# From a copy, since nbdev builds only the folder that it is given, and the site links the records.
+docs: .venv/dev.stamp
 	@command -v quarto >/dev/null || { echo "Install quarto (quarto.org, or conda-forge) first."; exit 1; }
-	rm -rf _proc _docs && mkdir -p _proc/outputs
-	cp -r _quarto.yml README.md docs nbs _proc && cp -r outputs/small outputs/kept _proc/outputs
-	find _proc/nbs -name '*.ipynb' -exec sed -i.orig -e '/"#| export\\n",/d' \
-		-e 's/"#| default_exp /"# Exported as bayes_transfer./' {} +
-	quarto render _proc && mv _proc/_site _docs
+	rm -rf build/site _docs && mkdir -p build/site/outputs
+	cp -r _quarto.yml pyproject.toml README.md docs nbs build/site
+	cp -r outputs/small outputs/long outputs/kept build/site/outputs
+	$(BIN)/jupyter execute --inplace build/site/nbs/reference.ipynb
+	cd build/site && touch nbdev.yml && $(BIN)/nbdev-docs --path . --n-workers 0
+	mv build/site/_docs _docs
