@@ -75,17 +75,23 @@ def test_each_bad_file_has_its_own_error(prior, photos, resnet18, tmp_path):
     for i, (message, changed, changed_header) in enumerate(
         [
             ("plain checkpoint", {}, {"format": "pt"}),
-            ("version 2.*Upgrade", {}, {"version": "2"}),
-            ("NaN", {"variance/bn1.bias": variance * math.nan}, {}),
-            ("negative", {"variance/bn1.bias": variance - 1}, {}),
-            ("damaged", {}, {"parameters": json.dumps({"gone": {}})}),
+            ("version 99.*Upgrade", {}, {"version": "99"}),
+            ("NaN", {"variance/bn1.bias": variance * math.nan}, {"version": "1"}),
+            ("negative", {"variance/bn1.bias": variance - 1}, {"version": "1"}),
+            ("damaged", {}, {"parameters": json.dumps({"gone": {}}), "version": "1"}),
+            ("checksum", {"variance/bn1.bias": variance * 2}, {}),
+            ("checksum", {"buffer/new": variance.clone()}, {}),
+            ("checksum", {}, {"parameters": header["parameters"].replace("1.0", "7.0", 1)}),
+            ("checksum", {}, {"info": header["info"].replace("0.485", "0.685")}),
         ]
     ):
         save_file(tensors | changed, tmp_path / str(i), header | changed_header)
         with pytest.raises(ValueError, match=message):
             bt.load_prior(tmp_path / str(i))
     (tmp_path / "cut").write_bytes(path.read_bytes()[:-100])
-    for file, message in ((tmp_path / "cut", "truncated"), (resnet18, "plain checkpoint")):
+    torch.save(tensors, tmp_path / "old", _use_new_zipfile_serialization=False)
+    plain = [(file, "plain checkpoint") for file in (resnet18, tmp_path / "old")]
+    for file, message in ((tmp_path / "cut", "truncated"), *plain):
         with pytest.raises(ValueError, match=message):
             bt.load_prior(file)
     with pytest.raises(ValueError, match="does not fit this network"):

@@ -14,7 +14,20 @@ from typing import Any
 from torch import Tensor
 
 from .blocks import Block, compact
-from ..storage.files import check_stamp, damaged, read_tensors, stamp, write_tensors
+from bayes_transfer.storage.files import (
+    check_stamp,
+    damaged,
+    digest,
+    is_torch_file,
+    read_tensors,
+    stamp,
+    write_tensors,
+)
+
+# %% ../../nbs/gaussian/prior_file.ipynb #60dafca3
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str:
+    forms = {name: [str(tensor.dtype), *tensor.shape] for name, tensor in tensors.items()}
+    return digest(tensors, forms, header.get("parameters"), header.get("info"))
 
 # %% ../../nbs/gaussian/prior_file.ipynb #b1a86147
 def write_prior(
@@ -33,9 +46,8 @@ def write_prior(
             "factor_scale": block.factor_scale,
         }
     header = {key: str(value) for key, value in stamp("prior").items()}
-    write_tensors(
-        path, tensors, header | {"parameters": json.dumps(entries), "info": json.dumps(info)}
-    )
+    header |= {"parameters": json.dumps(entries), "info": json.dumps(info)}
+    write_tensors(path, tensors, header | {"checksum": _checksum(tensors, header)})
 
 # %% ../../nbs/gaussian/prior_file.ipynb #cbfc8a60
 def plain_checkpoint(path: Path) -> ValueError:
@@ -47,10 +59,14 @@ def plain_checkpoint(path: Path) -> ValueError:
 
 def read_prior(path: Path) -> tuple[dict[str, Block], dict[str, Tensor], dict[str, Any]]:
     """The blocks, buffers and info of a prior's file."""
+    if is_torch_file(path):
+        raise plain_checkpoint(path)
     tensors, header = read_tensors(path)
     if not header.get("format", "").startswith("bayes_transfer"):
         raise plain_checkpoint(path)
     check_stamp(header, "prior", path)
+    if header["version"] != "1" and header.get("checksum") != _checksum(tensors, header):
+        raise damaged(path, "its checksum differs")
     try:
         blocks = {
             name: Block(

@@ -8,6 +8,7 @@ __all__ = ['DEFAULT', 'Backbone', 'create', 'rebuild', 'open_backbone']
 # %% ../../nbs/networks/backbones.ipynb #e8cc3ad6
 import copy
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,12 +19,17 @@ from typing import Any
 
 import timm
 import torch
+from timm.models import _hub
+from timm.utils import ModelEmaV2, ModelEmaV3
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from ..basics.checks import listing
 from ..basics.seeds import seeded
 from . import dinov2, state_dicts
 from .network import Network, Spec
+from .normalisation import normalised
+from .state_dicts import Part
 from ..prior import GaussianPrior
 from ..storage.files import PathLike, digest
 
@@ -78,7 +84,7 @@ class Backbone:
         return int(width)
 
     def under(self, prior: GaussianPrior | None) -> "Backbone":
-        """With the prior's mean and BatchNorm statistics, where training should start."""
+        """With the prior's mean, BatchNorm statistics and normalisation, where training starts."""
         if prior is None:
             return self
         prior.match(dict(self.module.named_parameters()))
@@ -88,9 +94,14 @@ class Backbone:
         }
         if all(torch.equal(own[k], v.to(own[k])) for k, v in state.items()):
             return self
-        module = copy.deepcopy(self.module)
+        module, spec = copy.deepcopy(self.module), self.spec
         module.load_state_dict(state, strict=False)
-        return replace(self, module=module)
+        if next(iter(own)) in state:  # the first layer is now the prior's
+            made_for = prior.info.get("backbone", {})
+            spec = replace(
+                spec, **{k: tuple(made_for[k]) for k in ("mean", "std") if k in made_for}
+            )
+        return replace(self, module=module, spec=spec)
 
 # %% ../../nbs/networks/backbones.ipynb #d8e30513
 @contextmanager
@@ -117,14 +128,13 @@ def create(name: str, pretrained: bool = False, **options: Any) -> nn.Module:
     net: nn.Module
     with _fetching(name), seeded("backbone"):
         try:
-            net = timm.create_model(
-                name, pretrained, dynamic_img_size=True, dynamic_img_pad=True, **options
-            )
+            any_size = {"dynamic_img_size": True, "dynamic_img_pad": True}
+            net = timm.create_model(name, pretrained, **options | any_size)
         except TypeError:
             net = timm.create_model(name, pretrained, **options)
     return net.eval()
 
-
+# %% ../../nbs/networks/backbones.ipynb #363e9189
 def _behead(net: Any) -> nn.Module | None:
     """Take the classifier off `net`, and return it if it is one linear layer."""
     if hasattr(net, "reset_classifier"):
@@ -144,30 +154,37 @@ def _spec(name: str, net: nn.Module, architecture: str | None) -> Spec:
         name, architecture, *(tuple(config[key]) for key in ("mean", "std") if key in config)
     )
 
-
-def _rebuildable_as(module: nn.Module) -> str | None:
-    """A timm architecture that computes what `module` does, so that no code need be stored."""
-    state = module.state_dict()
-    name = getattr(module, "pretrained_cfg", {}).get("architecture") or state_dicts.recognise(state)
-    if name is None:
-        return None
-    try:
-        twin: Any = create(name, num_classes=0)
-        twin.load_state_dict(state)
-        trial = torch.rand(1, *twin.pretrained_cfg["input_size"], generator=torch.Generator())
-        with torch.no_grad():
-            return str(name) if torch.allclose(twin(trial), module(trial), atol=1e-4) else None
-    except (RuntimeError, AssertionError, ValueError):
-        return None
+# %% ../../nbs/networks/backbones.ipynb #1bccb2c8
+_NOT_OF_THE_SHAPE = (
+    "pretrained",
+    "checkpoint_path",
+    "cache_dir",
+    "model_name",
+    "num_classes",
+    "device",
+    "dtype",
+)
 
 
-def _from_module(net: nn.Module) -> Backbone:
-    net = copy.deepcopy(net).cpu().float().eval()
-    classifier = _behead(net)
-    architecture = _rebuildable_as(net)
-    return Backbone(_spec(architecture or type(net).__name__, net, architecture), net, classifier)
+def _of_the_shape(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in options.items() if not k.startswith(_NOT_OF_THE_SHAPE)}
 
 
+def _model_args(name: str) -> dict[str, Any]:
+    source, place = timm.models.parse_model_name(name)
+    if not source:
+        return {}
+    with _fetching(name):
+        read = (
+            _hub.load_model_config_from_hf
+            if source == "hf-hub"
+            else _hub.load_model_config_from_path
+        )
+        config, _, options = read(place)
+    size = {"img_size": list(config["input_size"][-2:])} if config.get("fixed_input_size") else {}
+    return _of_the_shape(size | options)
+
+# %% ../../nbs/networks/backbones.ipynb #25a32bfb
 def _dinov2(pretrained: bool) -> Any:
     net: Any = create(dinov2.ARCHITECTURE)
     net.pretrained_cfg["input_size"] = (3, 224, 224)  # as its authors evaluate it
@@ -180,52 +197,142 @@ def _dinov2(pretrained: bool) -> Any:
 def _from_name(name: str, pretrained: bool) -> Backbone:
     net: Any = _dinov2(pretrained) if name == dinov2.NAME else create(name, pretrained)
     classifier = _behead(net)
-    return Backbone(_spec(name, net, net.pretrained_cfg["architecture"]), net, classifier)
+    spec = _spec(name, net, net.pretrained_cfg["architecture"])
+    return Backbone(
+        replace(spec, options=_model_args(name) if ":" in name else {}), net, classifier
+    )
+
+# %% ../../nbs/networks/backbones.ipynb #c035e869
+_WRAPPERS = (
+    nn.DataParallel,
+    nn.parallel.DistributedDataParallel,
+    AveragedModel,
+    ModelEmaV2,
+    ModelEmaV3,
+)
+
+
+def _unwrapped(net: nn.Module) -> nn.Module:
+    children = dict(net.named_children())
+    inner = children.get("module" if isinstance(net, _WRAPPERS) else "_orig_mod")
+    return net if inner is None else _unwrapped(inner)
+
+# %% ../../nbs/networks/backbones.ipynb #5afe4337
+def _rebuildable_as(module: nn.Module) -> str | None:
+    """A timm architecture that computes what `module` does, so that no code need be stored."""
+    state = module.state_dict()
+    name = getattr(module, "pretrained_cfg", {}).get("architecture") or state_dicts.resnet_name(
+        state
+    )
+    if name is None:
+        return None
+    try:
+        twin: Any = create(name, num_classes=0)
+        twin.load_state_dict(state)
+        trial = torch.rand(1, *twin.pretrained_cfg["input_size"], generator=torch.Generator())
+        with torch.no_grad():
+            return str(name) if torch.allclose(twin(trial), module(trial), atol=1e-4) else None
+    except (RuntimeError, AssertionError, ValueError):
+        return None
+
+
+def _from_module(net: nn.Module, unwrap: bool = True) -> Backbone:
+    net = copy.deepcopy(_unwrapped(net) if unwrap else net).cpu().float().eval()
+    classifier = _behead(net)
+    architecture = _rebuildable_as(net)
+    return Backbone(_spec(architecture or type(net).__name__, net, architecture), net, classifier)
 
 # %% ../../nbs/networks/backbones.ipynb #23420638
-def _from_checkpoint(path: Path, like: str | nn.Module | None) -> Backbone:
-    saved = state_dicts.read(path)
-    like = state_dicts.recognise(saved) if like is None else like
-    if like is None:
+def _places(path: Path) -> tuple[Path, str]:
+    """The file, and what follows a # in its name."""
+    name, mark, part = path.name.rpartition("#")
+    return (path.with_name(name), part) if name and mark and not path.exists() else (path, "")
+
+
+def _choose(parts: list[Part], path: Path, asked: str) -> Part:
+    names = [part.prefix.rstrip(".") for part in parts]
+    named = [p for p in parts if f".{asked or 'teacher'}." in f".{p.prefix}"]
+    if asked and not named:
+        raise ValueError(f"{path} has no backbone under {asked!r}. Choose from: {listing(names)}.")
+    chosen, rivals = (named or parts)[0], named if asked else parts
+    if len(rivals) > 1 and len({digest(part.state) for part in rivals}) > 1:
+        other = next(part for part in rivals if part is not chosen).prefix.rstrip(".")
+        warnings.warn(
+            f"{path} holds several backbones ({listing(names)}), and {chosen.prefix.rstrip('.')!r} "
+            f"is used. Choose one by its name, as in '{path.name}#{other}'.",
+            stacklevel=2,
+        )
+    return chosen
+
+# %% ../../nbs/networks/backbones.ipynb #0c0445dd
+def _known_resnet(saved: state_dicts.State, path: Path, asked: str) -> tuple[Backbone, Part]:
+    if not (found := state_dicts.resnets(saved)):
+        if any(part.converted for part in state_dicts.parts(saved, "conv1.weight")):
+            raise ValueError(
+                f"{path} is a SimCLRv2 that is wider than a ResNet or has selective kernels. Use a "
+                "1x, sk0 model, or pass its module: backbone=module, checkpoint=path."
+            )
         raise ValueError(
             f"{path} holds no ResNet that is known here. Name its architecture: backbone='<timm "
             "name>', checkpoint=path."
         )
-    empty = _from_name(like, pretrained=False) if isinstance(like, str) else _from_module(like)
+    chosen = _choose([part for _, part in found], path, asked)
+    return _from_name(next(n for n, part in found if part is chosen), pretrained=False), chosen
+
+
+def _part_for(empty: Backbone, saved: state_dicts.State, path: Path, asked: str) -> Part:
     wanted = state_dicts.shapes(empty.module.state_dict())
-    state = state_dicts.find(saved, list(wanted))
-    if wrong := [k for k, shape in wanted.items() if k not in state or state[k].shape != shape]:
+    parts = list(state_dicts.parts(saved, next(iter(wanted))))
+    wrong = [
+        [k for k, shape in wanted.items() if k not in part.state or part.state[k].shape != shape]
+        for part in parts
+    ]
+    if fewest := min(wrong, key=len, default=[*wanted]):
         raise ValueError(
-            f"{path} does not fit {empty.spec.name}: {listing(wrong)} are missing or of another "
+            f"{path} does not fit {empty.spec.name}: {listing(fewest)} are missing or of another "
             "shape. Name the right backbone."
         )
+    return _choose([part for part, bad in zip(parts, wrong, strict=True) if not bad], path, asked)
+
+# %% ../../nbs/networks/backbones.ipynb #700a68af
+def _from_checkpoint(given: Path, like: str | nn.Module | None) -> Backbone:
+    path, asked = _places(given)
+    saved = state_dicts.read(path)
+    if like is None:
+        empty, part = _known_resnet(saved, path, asked)
+    else:
+        empty = _from_name(like, pretrained=False) if isinstance(like, str) else _from_module(like)
+        part = _part_for(empty, saved, path, asked)
+    state, wanted = part.state, state_dicts.shapes(empty.module.state_dict())
     empty.module.load_state_dict({k: state[k] for k in wanted}, strict=False)
     width = getattr(empty.module, "num_features", 0)
     classifier = None
     for name in ("fc", "classifier", "head", "head.fc"):
         if (weight := state.get(f"{name}.weight")) is not None and weight.shape[1:] == (width,):
             classifier = state_dicts.layer(state_dicts.under(state, f"{name}."))
-    spec = replace(empty.spec, name=f"{empty.spec.name} from {path.name}")
-    return Backbone(spec, empty.module, classifier, state_dicts.projection_head(saved, width))
+    spec = normalised(replace(empty.spec, name=f"{empty.spec.name} from {given.name}"), path, part)
+    projection = state_dicts.projection_head(saved, width, part.prefix)
+    return Backbone(spec, empty.module, classifier, projection)
 
-
+# %% ../../nbs/networks/backbones.ipynb #eb3a35ac
 def rebuild(stored: Mapping[str, Any], module: nn.Module | None = None) -> Backbone:
     """A backbone from its stored `Spec`, still without its weights."""
-    spec = Spec(stored["name"], stored["architecture"], tuple(stored["mean"]), tuple(stored["std"]))
+    mean, std, options = tuple(stored["mean"]), tuple(stored["std"]), stored.get("options", {})
+    spec = Spec(stored["name"], stored["architecture"], mean, std, _of_the_shape(options))
     if module is not None:
-        return replace(_from_module(module), spec=spec)
+        # Earlier releases kept a wrapper on, and stored its name and its names for the weights.
+        return replace(_from_module(module, unwrap=type(module).__name__ != spec.name), spec=spec)
     if spec.architecture is None:
         raise ValueError(
             f"This was made with a module of your own ({spec.name}), and no code is stored. Pass "
             "one as backbone=."
         )
-    if (
-        not timm.is_model(spec.architecture) or ":" in spec.architecture
-    ):  # a file may not name a download
+    # A file may not name a download.
+    if not timm.is_model(spec.architecture) or ":" in spec.architecture:
         raise ValueError(f"This needs the architecture {spec.architecture!r}. Upgrade timm.")
-    return Backbone(spec, create(spec.architecture, num_classes=0))
+    return Backbone(spec, create(spec.architecture, num_classes=0, **spec.options))
 
-
+# %% ../../nbs/networks/backbones.ipynb #b7654bb9
 def open_backbone(
     backbone: Any = None, checkpoint: PathLike | None = None, prior: GaussianPrior | None = None
 ) -> Backbone:
@@ -234,7 +341,7 @@ def open_backbone(
         return backbone
     suffixes = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
     if isinstance(backbone, os.PathLike) or (
-        isinstance(backbone, str) and backbone.endswith(suffixes)
+        isinstance(backbone, str) and _places(Path(backbone))[0].name.endswith(suffixes)
     ):
         backbone, checkpoint = None, backbone
     if not isinstance(backbone, str | nn.Module | None):

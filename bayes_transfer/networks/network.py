@@ -7,7 +7,7 @@ __all__ = ['Spec', 'Network']
 
 # %% ../../nbs/networks/network.ipynb #7b4e065a
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -26,8 +26,9 @@ class Spec:
     architecture: str | None
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    options: dict[str, Any] = field(default_factory=dict, hash=False)  # timm's `model_args`
 
-
+# %% ../../nbs/networks/network.ipynb #9e6b4a4d
 class Network(nn.Module):
     """Pixels from 0 to 255 in, float32 logits out."""
 

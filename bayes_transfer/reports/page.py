@@ -21,6 +21,7 @@ from .. import uncertainty
 from ..data.sets import ImageSet
 from ..models.predictions import Predictions
 from . import figures
+from ..storage.files import legible
 from ..uncertainty import Array
 
 # %% ../../nbs/reports/page.ipynb #cb5ab035
@@ -49,6 +50,8 @@ figure { display: inline-block; width: 112px; margin: 0 8px 10px 0; vertical-ali
 {% endfor %}{% endfor %}
 </html>
 """
+
+# %% ../../nbs/reports/page.ipynb #c7ac4fa7
 Rows = list[tuple[str, str]]
 
 
@@ -60,7 +63,7 @@ def _embedded(picture: Figure | Array) -> str:
         Image.fromarray(picture).save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-
+# %% ../../nbs/reports/page.ipynb #7d88d79a
 def verdict(confidence: Array, correct: Array) -> str:
     """Over- or underconfident, if the gap is beyond two standard errors of a calibrated model's."""
     gap = float(confidence.mean() - correct.mean())
@@ -92,7 +95,7 @@ def _score_rows(found: Predictions, labels: Array, others: Predictions | None) -
         rows.append(("AUROC for spotting the unfamiliar images (higher is better)", f"{area:.3f}"))
     return rows
 
-
+# %% ../../nbs/reports/page.ipynb #c865c829
 def _set_rows(found: Predictions, labels: Array) -> Rows:
     rows: Rows = []
     for coverage in (0.8, 0.9, 0.95):
@@ -109,7 +112,7 @@ def _set_rows(found: Predictions, labels: Array) -> Rows:
         )
     return rows
 
-
+# %% ../../nbs/reports/page.ipynb #fd81b2fa
 def _defer_rows(curve: uncertainty.RiskCoverage) -> Rows:
     rows = []
     for error in (0.01, 0.05, 0.1, 0.2):
@@ -123,7 +126,7 @@ def _defer_rows(curve: uncertainty.RiskCoverage) -> Rows:
         rows.append((f"At most {error:.0%} error", advice))
     return rows
 
-
+# %% ../../nbs/reports/page.ipynb #ee6f8a51
 def _gallery(images: ImageSet, found: Predictions, rows: Array) -> list[tuple[str, list[str]]]:
     return [
         (
@@ -167,7 +170,10 @@ def page(model: str, images: ImageSet, found: Predictions, others: Predictions |
         ],
         "plots": [
             ("Reliability, and error when deferring", _embedded(figure)),
-            ("Confusion matrix", _embedded(figures.confusion(counts, found.classes))),
+            (
+                "Confusion matrix",
+                _embedded(figures.confusion(counts, [*map(legible, found.classes)])),
+            ),
         ],
         "galleries": [
             (
@@ -179,10 +185,11 @@ def page(model: str, images: ImageSet, found: Predictions, others: Predictions |
         ],
     }
     template = Environment(autoescape=True).from_string(TEMPLATE)
-    return template.render(
+    html = template.render(
         model=model,
         name=Path(images.name).name,
         count=len(images),
         verdict=verdict(confidence, correct),
         **content,
     )
+    return legible(html)

@@ -7,12 +7,11 @@ __all__ = ['PARTS', 'CONVENTIONS', 'load_prior', 'export_prior']
 
 # %% ../../nbs/source/loading.ipynb #d8d7cfd9
 import re
-import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from huggingface_hub import hf_hub_download
@@ -20,9 +19,12 @@ from torch import Tensor
 
 from ..basics.checks import number, one_of, whole
 from ..gaussian.blocks import Block
-from ..gaussian.prior_file import plain_checkpoint, read_prior
+from ..gaussian.prior_file import read_prior
 from ..prior import HUB_FILE, GaussianPrior
 from ..storage.files import PathLike, atomic, read_torch
+
+if TYPE_CHECKING:
+    from bayes_transfer.networks.state_dicts import Part
 
 # %% ../../nbs/source/loading.ipynb #e88f4b5c
 PARTS = ("model", "mean", "variance", "covmat")
@@ -37,40 +39,46 @@ CONVENTIONS: dict[str, Callable[[float, float], tuple[float, float, float]]] = {
 def _files(prefix: PathLike) -> list[Path]:
     return [Path(f"{prefix}_{part}.pt").expanduser() for part in PARTS]
 
+# %% ../../nbs/source/loading.ipynb #894bf6b2
+class _Layout(NamedTuple):
+    name: str
+    part: "Part"
+    shapes: dict[str, torch.Size]  # of the parameters, in order
 
-def _layout(state: dict[str, Tensor], what: object) -> tuple[dict[str, Any], dict[str, torch.Size]]:
-    """The stored description of the ResNet in `state`, and its parameters' shapes in order."""
+
+def _layout(state: dict[str, Tensor], what: object) -> _Layout:
     # Imported here because timm is slow to load, and our own files need none of it.
-    from bayes_transfer.networks import backbones, network, state_dicts
+    from bayes_transfer.networks import backbones, state_dicts
 
-    if (name := state_dicts.recognise(state)) is None:
+    if not (found := state_dicts.resnets(state)):
         raise ValueError(
             f"{what} is not a whole torchvision-style ResNet, which is all that the four-file "
             "format holds."
         )
+    name, part = found[0]
     with torch.device("meta"):
         shapes = {k: w.shape for k, w in backbones.create(name, num_classes=0).named_parameters()}
-    return asdict(network.Spec(name, name)), shapes
+    order = part.state if part.converted else shapes  # that network has its shortcuts first
+    return _Layout(name, part, {k: shapes[k] for k in order if k in shapes})
 
-
+# %% ../../nbs/source/loading.ipynb #83d660d7
 def _read_four(
     prefix: PathLike, convention: str | None, scale: float, rank: int | None
 ) -> GaussianPrior:
-    from bayes_transfer.networks import state_dicts
+    from bayes_transfer.networks import network, normalisation, state_dicts
 
     files = _files(prefix)
     if missing := [file.name for file in files if not file.exists()]:
         raise FileNotFoundError(
             f"The prior {prefix} lacks {', '.join(missing)}. All four files are needed."
         )
-    state = state_dicts.read(files[0])
-    spec, shapes = _layout(state, files[0])
+    resnet, part, shapes = _layout(state_dicts.read(files[0]), files[0])
     sizes = [shape.numel() for shape in shapes.values()]
     mean, variance, rows = flats = [read_torch(file) for file in files[1:]]
     for file, flat, ndim in zip(files[1:], flats, (1, 1, 2), strict=True):
         if not isinstance(flat, Tensor) or flat.ndim != ndim or flat.shape[-1] != sum(sizes):
             raise ValueError(
-                f"{file} does not fit {spec['name']}, which has {sum(sizes):,} weights. Use four "
+                f"{file} does not fit {resnet}, which has {sum(sizes):,} weights. Use four "
                 "files of one prior."
             )
     if rank is not None and rank > len(rows):
@@ -99,11 +107,8 @@ def _read_four(
         )
         for (name, shape), m, v, q in pieces
     }
-    buffers = {
-        k: v
-        for k, v in state_dicts.find(state, list(shapes)).items()
-        if re.search("running_|num_batches", k)
-    }
+    buffers = {k: v for k, v in part.state.items() if re.search("running_|num_batches", k)}
+    spec = asdict(normalisation.normalised(network.Spec(resnet, resnet), files[0], part))
     return GaussianPrior._of(
         blocks, buffers, {"method": "swag", "backbone": spec, "convention": convention}
     )
@@ -124,8 +129,6 @@ def _locate(name: PathLike) -> Path:
     if path.is_dir() and (path / HUB_FILE).exists():
         return path / HUB_FILE
     if path.is_file():
-        if zipfile.is_zipfile(path):  # what torch.save writes
-            raise plain_checkpoint(path)
         return path
     is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
     if is_id and not path.exists() and path.suffix not in (".safetensors", ".pt"):
@@ -135,7 +138,7 @@ def _locate(name: PathLike) -> Path:
         "prefix of four .pt files."
     )
 
-
+# %% ../../nbs/source/loading.ipynb #7a67564d
 def load_prior(
     name: PathLike, *, convention: str | None = None, scale: float = 1.0, rank: int | None = None
 ) -> GaussianPrior:
@@ -161,11 +164,13 @@ def load_prior(
     prior = GaussianPrior._of(*read_prior(_locate(name))).rescale(scale)
     return prior if rank is None else prior.truncate(rank)
 
-
+# %% ../../nbs/source/loading.ipynb #426df5c5
 def export_prior(prior: GaussianPrior, prefix: PathLike) -> None:
     """Write a ResNet's prior as the authors' four files, with covariance diag(v) + QᵀQ."""
+    from bayes_transfer.networks import network, normalisation
+
     state = prior.state_dict()
-    _, shapes = _layout(state, "This prior")
+    resnet, part, shapes = _layout(state, "This prior")
     if set(shapes) != set(prior.blocks):
         raise ValueError(
             "The four-file format needs a prior over the whole backbone. Use prior.save."
@@ -176,7 +181,7 @@ def export_prior(prior: GaussianPrior, prefix: PathLike) -> None:
         for k, shape in shapes.items()
     ]
     flats = [
-        torch.cat([part[k].reshape(-1) for k in shapes]) for part in (prior.mean, prior.variance)
+        torch.cat([each[k].reshape(-1) for k in shapes]) for each in (prior.mean, prior.variance)
     ]
     contents = [
         {k: v.cpu() for k, v in state.items()},
@@ -185,3 +190,6 @@ def export_prior(prior: GaussianPrior, prefix: PathLike) -> None:
     with ExitStack() as stack:  # no file is replaced until all four are written
         for file, content in zip(_files(prefix), contents, strict=True):
             torch.save(content, stack.enter_context(atomic(file)))
+    if made_for := prior.info.get("backbone"):
+        spec = network.Spec(resnet, resnet, tuple(made_for["mean"]), tuple(made_for["std"]))
+        normalisation.write_note(spec, _files(prefix)[0], part)

@@ -37,6 +37,12 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     finally:
         lock.release()
 
+# %% ../../nbs/storage/work.ipynb #9ae2fad5
+def _doomed(folder: Path) -> Path:
+    """The name under which `folder` is deleted, cleared of what a killed deletion left."""
+    shutil.rmtree(doomed := folder.with_name(folder.name + ".discarded"), ignore_errors=True)
+    return doomed
+
 
 class Work:
     """With no `folder`, the pieces last as long as this object and there are no checkpoints."""
@@ -52,6 +58,8 @@ class Work:
         """Keep other processes out."""
         lock = self.folder.with_name(self.folder.name + ".lock")
         with locked(lock) if self.lasts and self.ranks.leads else nullcontext():
+            if self.lasts and self.ranks.leads:
+                _doomed(self.folder)
             self.ranks.wait()
             yield
 
@@ -73,9 +81,7 @@ class Work:
         self.ranks.wait()
         if self.ranks.leads and (folder := self.folder / piece).exists():
             # Renamed first, so that a kill cannot leave half a piece that looks whole.
-            doomed = folder.with_name(folder.name + ".discarded")
-            shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(folder.rename(doomed), ignore_errors=True)
+            shutil.rmtree(folder.rename(_doomed(folder)), ignore_errors=True)
         self.ranks.wait()
 
     def discard_weights(self) -> None:
