@@ -82,7 +82,7 @@ def test_each_bad_file_has_its_own_error(prior, photos, resnet18, tmp_path):
             ("checksum", {"variance/bn1.bias": variance * 2}, {}),
             ("checksum", {"buffer/new": variance.clone()}, {}),
             ("checksum", {}, {"parameters": header["parameters"].replace("1.0", "7.0", 1)}),
-            ("checksum", {}, {"info": header["info"].replace("0.485", "0.685")}),
+            ("checksum", {}, {"info": header["info"].replace("swag", "swig")}),
         ]
     ):
         save_file(tensors | changed, tmp_path / str(i), header | changed_header)

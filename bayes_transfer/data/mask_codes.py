@@ -28,7 +28,8 @@ def code_of(r: Any, g: Any, b: Any) -> Any:
 def colours_of(codes: Any) -> Codes:
     """Red, green and blue, on a new last axis."""
     codes = np.asarray(codes, np.int32)[..., None]
-    return np.where(codes >= COLOUR, codes >> np.array([16, 8, 0], np.int32) & 255, codes)
+    parts = codes >> np.array([16, 8, 0], np.int32) & 255
+    return np.asarray(np.where(codes >= COLOUR, parts, codes))
 
 
 def spelled(code: int) -> str:

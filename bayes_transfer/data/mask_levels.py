@@ -55,7 +55,7 @@ def are_blurred(masks: Iterable[Codes]) -> bool:
 def _peaks(even: Counter[int], total: Counter[int]) -> list[int]:
     """Values of even areas with no commoner one nearby, where even pixels are no mere accident."""
     codes = [code for code, _ in even.most_common(2000)]
-    beaten = np.tril(apart(codes, codes) <= 2 * NOISE, -1).any(1)
+    beaten = np.tril(apart(codes, codes) <= 2 * NOISE, -1).sum(1).tolist()
     peaks = [code for code, lost in zip(codes, beaten, strict=True) if not lost]
     in_even, in_all = ((apart(peaks, list(c)) <= NOISE) @ list(c.values()) for c in (even, total))
     return [p for p, e, a in zip(peaks, in_even, in_all, strict=True) if e >= max(16, 0.15 * a)]

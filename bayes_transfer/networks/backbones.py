@@ -96,11 +96,9 @@ class Backbone:
             return self
         module, spec = copy.deepcopy(self.module), self.spec
         module.load_state_dict(state, strict=False)
-        if next(iter(own)) in state:  # the first layer is now the prior's
-            made_for = prior.info.get("backbone", {})
-            spec = replace(
-                spec, **{k: tuple(made_for[k]) for k in ("mean", "std") if k in made_for}
-            )
+        made_for = prior.info.get("backbone", {})
+        if next(iter(own)) in state and "mean" in made_for:  # the first layer is now the prior's
+            spec = replace(spec, mean=tuple(made_for["mean"]), std=tuple(made_for["std"]))
         return replace(self, module=module, spec=spec)
 
 # %% ../../nbs/networks/backbones.ipynb #d8e30513
@@ -150,9 +148,8 @@ def _behead(net: Any) -> nn.Module | None:
 
 def _spec(name: str, net: nn.Module, architecture: str | None) -> Spec:
     config = getattr(net, "pretrained_cfg", {})
-    return Spec(
-        name, architecture, *(tuple(config[key]) for key in ("mean", "std") if key in config)
-    )
+    mean, std = config.get("mean", Spec.mean), config.get("std", Spec.std)
+    return Spec(name, architecture, tuple(mean), tuple(std))
 
 # %% ../../nbs/networks/backbones.ipynb #1bccb2c8
 _NOT_OF_THE_SHAPE = (
