@@ -61,6 +61,15 @@ class MaskFile:
         known, classes = np.array(sorted(self.reading.table.items())).T
         if self.reading.coding.smooth:
             codes = snapped(codes, known.tolist())
+        if (
+            codes.max() < 256 and known[0] >= 0 and known[-1] < 256
+        ):  # bytes translate ten times as fast
+            raw, table = (
+                codes.astype(np.uint8).tobytes(),
+                bytes.maketrans(*map(bytes, (known.tolist(), classes.tolist()))),
+            )
+            if not raw.translate(None, bytes(known.tolist())):
+                return np.frombuffer(bytearray(raw).translate(table), np.uint8).reshape(codes.shape)
         place = np.searchsorted(known, codes).clip(max=len(known) - 1)
         if (stray := codes[known[place] != codes]).size:
             values = listing(spelled(code) for code in np.unique(stray))

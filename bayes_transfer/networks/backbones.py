@@ -87,7 +87,7 @@ class Backbone:
         """With the prior's mean, BatchNorm statistics and normalisation, where training starts."""
         if prior is None:
             return self
-        prior.match(dict(self.module.named_parameters()))
+        (prior := prior.named_like(self.module)).match(dict(self.module.named_parameters()))
         own = self.module.state_dict()
         state = {
             k: v for k, v in prior.state_dict().items() if k in own and own[k].shape == v.shape
