@@ -6,7 +6,7 @@
 __all__ = ['MODELS', 'model_of', 'fit', 'load']
 
 # %% ../nbs/interface/api.ipynb #7c69b94c
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -59,6 +59,8 @@ def _fit_once(fitter: Fitter, start: Backbone | None, out: PathLike | None) -> F
             own = start.module if start and not start.spec.architecture else None
             return read_model(folder, fitter.device, own)
         (fitted := fitter.fit()).record["key"] = key
+        if table := fitter.examples.train.read_as:
+            fitted.record["data"]["table"] = table
         if folder and work.ranks.leads:
             write_model(folder, fitted)
         work.discard()
@@ -83,6 +85,8 @@ def fit(
     method: str | None = None,
     val: Any = None,
     groups: Any = None,
+    columns: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
     n: int | None = None,
     ignore: Any = None,
     augment: Any = None,
@@ -102,8 +106,9 @@ def fit(
     `method`, `inference`, `scale` or a setting of the sampler (such as `lr` or `chains`), and it
     runs just that instead.
 
-    data: class folders, a CSV or Excel table, an `.npz`, (images, labels), a Dataset or a data
-        set's name; for segmentation, a folder with `images/` and `masks/`, or a name.
+    data: class folders, a table (CSV, Excel, JSON Lines or a DataFrame), a list of those paths, an
+        `.npz`, (images, labels), a Dataset or a data set's name; for segmentation, a folder with
+        `images/` and `masks/`, or a name.
     backbone: a timm name, "facebook/dinov2-small", a ResNet checkpoint or a module; by default the
         prior's, or else chosen (ResNet-18, where nothing is chosen). `checkpoint` holds weights
         for a backbone of any architecture.
@@ -111,7 +116,10 @@ def fit(
     scale: "auto", "grid", "grid_two_scales", "marglik", "marglik_per_layer", "elbo", or numbers.
     inference: "auto", "sghmc", "sgld" or "map". `method` names one of the paper's methods instead.
     val: images to choose settings on. The final fit trains on them too.
-    groups: images that a split must keep together: a function of the path, a dict, or a list.
+    groups: images that a split must keep together: the heading of a table's column, a function of
+        the path, a dict, or a list.
+    columns: a table's headings for "file", "label" and "split", where they are not plain to see.
+    encoding: a table's encoding, such as "gbk". The model reads later tables with both of these.
     n: train on a seeded, class-balanced subset of this many images.
     ignore: mask values or class names to leave out.
     augment: False, or some of "crop", "flip" and "rotate". By default, crops and flips.
@@ -140,7 +148,7 @@ def fit(
         time_budget,
         distributed,
     )
-    intake = Intake(val, groups, n, ignore, channels, skip_unreadable)
+    intake = Intake(val, groups, n, ignore, channels, skip_unreadable, columns, encoding)
     work, start = _work(out, checkpoint_every, distributed, device), None
     examples = intake.read(request.task, data, int(seed))
     if request.pinned or any(part is not None for part in (backbone, checkpoint, prior)):

@@ -9,11 +9,13 @@ __all__ = ['main']
 import json
 import math
 import os
+import re
 import sys
 import warnings
-from argparse import ArgumentParser, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -55,9 +57,15 @@ def _model(arguments: Namespace) -> Any:
 
     if arguments.out:
         writable_folder(Path(arguments.out).parent)
-    return bt.load(arguments.model, device=arguments.device)
+    model = bt.load(arguments.model, device=arguments.device)
+    model._tables = replace(model._tables, **_given(arguments, "columns", "encoding"))
+    return model
 
 
+def _data(arguments: Namespace) -> Any:
+    return arguments.data[0] if len(arguments.data) == 1 else arguments.data
+
+# %% ../nbs/interface/cli.ipynb #d0ac6115
 def _learn_prior(arguments: Namespace) -> None:
     options = _given(arguments, "method", "objective", "seed", "device", "out")
     bt.learn_prior(
@@ -68,6 +76,7 @@ def _learn_prior(arguments: Namespace) -> None:
 def _fit(arguments: Namespace) -> None:
     names = "task backbone prior scale inference val augment channels image_size seed device out"
     options = _given(arguments, *names.split(), "skip_unreadable", "time_budget")
+    options |= _given(arguments, "groups", "columns", "encoding")
     options |= as_settings(" ".join(arguments.set))
     if arguments.calibrate:
         from bayes_transfer.api import MODELS
@@ -77,12 +86,12 @@ def _fit(arguments: Namespace) -> None:
             or not Path(arguments.calibrate).exists()
         ):
             raise ValueError("--calibrate needs a classifier, and labelled images that exist.")
-    model = bt.fit(arguments.data, **options)
+    model = bt.fit(_data(arguments), **options)
     if arguments.calibrate:
         model.calibrate(arguments.calibrate).save(arguments.out)
     print(f"Saved {model!r} to {arguments.out}")
 
-
+# %% ../nbs/interface/cli.ipynb #c43e4c7c
 def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
     """Under the images' own names and subfolders, with .png added so that none collide."""
     from PIL import Image
@@ -121,10 +130,12 @@ _PREDICT: dict[str, Callable[..., str | None]] = {
 
 
 def _predict(arguments: Namespace) -> str | None:
-    model, data = _model(arguments), arguments.data
-    return _PREDICT[model.task](model, data[0] if len(data) == 1 else data, arguments)
+    model, data = _model(arguments), _data(arguments)
+    if model._tables.given or model._tables.remembered:
+        data = model._images(data)
+    return _PREDICT[model.task](model, data, arguments)
 
-
+# %% ../nbs/interface/cli.ipynb #fb187967
 def _evaluate(arguments: Namespace) -> str:
     scores = _model(arguments).evaluate(arguments.data, skip_unreadable=arguments.skip_unreadable)
     return _formatted(scores, arguments, "json")
@@ -158,8 +169,22 @@ def _scale(text: str) -> Any:
     return values[0] if len(values := as_list(text)) == 1 else values
 
 
+def _columns(text: str) -> dict[str, str]:
+    """A heading may hold commas and spaces."""
+    pairs = [part.partition("=") for part in re.split(r"[, ]+(?=\w+=)", text)]
+    if not all(heading for _, _, heading in pairs):
+        raise ArgumentTypeError("write it as file=HEADING,label=HEADING")
+    return {role: heading for role, _, heading in pairs}
+
+
+class _Update(Action):
+    def __call__(self, parser: Any, arguments: Namespace, values: Any, option: Any = None) -> None:
+        setattr(arguments, self.dest, (getattr(arguments, self.dest) or {}) | values)
+
+# %% ../nbs/interface/cli.ipynb #18345cb0
 def _parser() -> ArgumentParser:
     parser = _Parser("bayes-transfer", description="Transfer learning with honest uncertainty.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {bt.__version__}")
     commands = parser.add_subparsers(required=True, metavar="command")
 
     def command(
@@ -176,13 +201,14 @@ def _parser() -> ArgumentParser:
     learn("--objective", choices=["supervised", "simclr"])
 
     fit = command("fit", _fit, "fit a model; the same command resumes it")
-    fit("data", help="class folders, a CSV or Excel table, an .npz, or a data set's name")
+    fit("data", nargs="+", help="folders of class folders, tables, an .npz, or a data set's name")
     fit("--out", default="model", help="the folder to write (%(default)s)")
     fit("--task", choices=list(_PREDICT), default="classification")
     fit("--prior", help="a file, a Hub id, or the prefix of the authors' files")
     fit("--scale", type=_scale, help="auto, grid, marglik, elbo, or numbers")
     fit("--inference", choices=["auto", "sghmc", "sgld", "map"])
     fit("--val", help="labelled images to choose settings on")
+    fit("--groups", metavar="HEADING", help="a table's column of what a split must keep together")
     fit("--calibrate", help="labelled images, never trained on, for sets with a guarantee")
     fit("--augment", help="none, or some of crop,flip,rotate")
     fit("--channels", type=as_list, help="one or three channels of a stack, such as 3,2,1")
@@ -210,6 +236,9 @@ def _parser() -> ArgumentParser:
         add("--set", action="append", default=[], metavar="NAME=VALUE", help="any other setting")
     for add in (fit, predict, evaluate):
         add("--skip-unreadable", action="store_true", help="warn of bad files and go on")
+    for add in (fit, predict, evaluate, report):
+        add("--columns", type=_columns, action=_Update, help="as in file=scan,label=finding")
+        add("--encoding", help="a table's encoding, such as gbk")
     for add in (predict, evaluate, inspect):
         add("--out", help="a file to write, in place of standard output")
         add("--format", choices=["csv", "json"])
@@ -217,7 +246,7 @@ def _parser() -> ArgumentParser:
         add("--device", default="auto", help="auto, cpu, cuda, ...")
     return parser
 
-
+# %% ../nbs/interface/cli.ipynb #a9665a55
 def _one_line(message: object) -> str:
     return "; ".join(str(message).splitlines()).replace(":; ", ": ")
 
@@ -227,7 +256,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {_one_line(message)}")
-            text = arguments.run(arguments)
+            text = arguments.run(arguments) or ""
+        # A byte of a file name that is not UTF-8 is written as \udce9, which JSON reads back.
+        text = text.encode(errors="backslashreplace").decode()
         if text and arguments.out:
             from bayes_transfer.storage.files import write_text
 

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import colour_images, write_folders
 
+import bayes_transfer as bt
 from bayes_transfer.cli import main
 
 
@@ -75,3 +77,40 @@ def test_help_loads_nothing_heavy():
     assert "learn-prior" in done.stdout and not any(
         name in done.stderr for name in ("torch", "numpy")
     )
+
+
+def test_tables_by_their_columns_and_names_that_are_not_utf8(
+    capsys, small_timm, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    write_folders(Path("pics"), *colour_images(4, 0))
+    files = sorted(Path("pics").rglob("*.png"))
+    rows = "".join(f"{files[0]},{f},é{f.parent.name},{i % 4},x\n" for i, f in enumerate(files))
+    Path("t.csv").write_text("image,scan,main finding,patient,label\n" + rows, "cp850")
+    Path("u.csv").write_text("image,b,c,patient,label\n" + rows, "utf-16")
+    fit = ["fit", "t.csv", "--backbone", small_timm, "--image-size", 32, "--set", "method=probe"]
+    columns = ["--columns", "file=scan,label=main finding", "--encoding", "cp850"]
+    status, _, said = run(capsys, *fit, *columns, "--groups", "patient")
+    assert status == 0 and "éblue (4)" in said and "warning" not in said
+    found = json.loads(run(capsys, "predict", "model", "t.csv", "--format", "json")[1])
+    assert [row["path"] for row in found] == list(map(str, files))
+    other = ["u.csv", "--columns", "file=b", "--columns", "label=c", "--encoding", "utf-16"]
+    scores = json.loads(run(capsys, "evaluate", "model", "t.csv")[1])
+    assert json.loads(run(capsys, "evaluate", "model", *other)[1]) == scores
+
+    try:
+        odd = files[0].rename(os.fsdecode(b"caf\xe9.png"))
+    except (OSError, UnicodeError):
+        pytest.skip("this file system takes only Unicode names")
+    assert [run(capsys, "predict", "model", odd, "--out", o)[0] for o in ("p.csv", "p.json")] == [
+        0,
+        0,
+    ]
+    assert Path(json.loads(Path("p.json").read_bytes())[0]["path"]).exists()
+    assert "caf\\udce9.png" in Path("p.csv").read_text("utf-8")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"bayes-transfer {bt.__version__}\n"

@@ -64,6 +64,7 @@ def read(path, split="train"):
         ]
     ),
 )
+@pytest.mark.filterwarnings("ignore:Left out 1 lines", "ignore:.*is not UTF-8")
 def test_a_table_in_any_ordinary_form(
     loose, separator, encoding, newline, title, header, swapped, spelling
 ):
@@ -73,9 +74,17 @@ def test_a_table_in_any_ordinary_form(
     assert read(loose / "t.csv") == list(enumerate(LABELS))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("label", ["é", "ÀÉÎ", "±§¶", "Ж1x", "47℃"])
+def test_utf8_is_never_taken_for_something_else(loose, label):
+    (loose / "u.csv").write_bytes(f"d|{label}\né|{label}".encode())
+    assert read(loose / "u.csv") == [(3, label), (1, label)]
+
+
 def test_windows_text_and_excel(loose):
     (loose / "w.csv").write_bytes("Datei;Art\r\nb\\é.png;größe\r\nd.png;Käse\r\n".encode("cp1252"))
-    assert read(loose / "w.csv") == [(1, "größe"), (3, "Käse")]
+    with pytest.warns(UserWarning, match="not UTF-8.*größe.*Käse.*encoding="):
+        assert read(loose / "w.csv") == [(1, "größe"), (3, "Käse")]
     with pd.ExcelWriter(loose / "t.xlsx") as book:
         pd.DataFrame({"notes": ["none"]}).to_excel(book, sheet_name="About")
         table = pd.DataFrame(

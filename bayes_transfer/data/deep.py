@@ -23,7 +23,8 @@ Array = NDArray[Any]
 MOST_PIXELS, MOST_BYTES = 160_000_000, 2 * 10**9
 # What decoders raise. imagecodecs' own errors are RuntimeErrors.
 UNREADABLE = (
-    ImportError,
+    AttributeError,
+    EOFError,
     OSError,
     ValueError,
     SyntaxError,
@@ -45,6 +46,13 @@ def check_size(pixels: int, size: int = 0) -> None:
         )
 
 
+def _inverted(array: Array, bits: int) -> Array:
+    """For files in which zero is white."""
+    if array.dtype.kind == "u":
+        return array ^ array.dtype.type(2**bits - 1)
+    return 1 - array if array.dtype.kind == "f" else ~array
+
+# %% ../../nbs/data/deep.ipynb #bead51c5
 def _tiff(path: Path) -> Array | None:
     with library("tifffile", "tifffile", "TIFF").TiffFile(path) as file:
         series = file.series[0]
@@ -52,21 +60,47 @@ def _tiff(path: Path) -> Array | None:
         check_size(page.imagelength * page.imagewidth, series.nbytes)
         alpha = any(kind in (1, 2) for kind in page.extrasamples)
         colours, single = page.samplesperpixel - alpha, series.size == page.size
-        usual = colours == {"RGB": 3, "YCBCR": 3, "SEPARATED": 4}.get(page.photometric.name, 1)
+        # Without the tag zero is black, as those who leave it out mean. Pillow would say white.
+        kind = getattr(page.tags.valueof("PhotometricInterpretation"), "name", None)
+        usual = kind and colours == {"RGB": 3, "YCBCR": 3, "SEPARATED": 4}.get(kind, 1)
         if page.bitspersample <= 8 and single and usual:
             return None
         array: Array = series.asarray()
+        array = _inverted(array, page.bitspersample) if kind == "MINISWHITE" else array
+        array = array * np.uint8(255) if array.dtype == bool else array
         rows, columns = series.axes.index("Y"), series.axes.index("X")
         array = np.moveaxis(array, (rows, columns), (0, 1))
         array = array.reshape(*array.shape[:2], -1)
         return array[..., :colours] if single and alpha else array
 
 
+def _dicom(path: Path) -> Array:
+    pydicom = library("pydicom", "pydicom", "DICOM")
+    try:
+        file = pydicom.dcmread(path, force=True)
+        # Old files have no preamble, and so do not say how they are encoded.
+        file.file_meta.setdefault("TransferSyntaxUID", pydicom.uid.ImplicitVRLittleEndian)
+        shape, frames = (file.Rows, file.Columns), int(file.get("NumberOfFrames") or 1)
+        check_size(shape[0] * shape[1], shape[0] * shape[1] * frames * file.BitsAllocated // 8)
+        array: Array = file.pixel_array
+    except Exception as error:  # pydicom's own errors share no base
+        raise ValueError(f"no pixels came from this DICOM file ({error})") from None
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        array = pydicom.pixels.apply_color_lut(array, file)
+    elif file.PhotometricInterpretation == "MONOCHROME1":
+        array = _inverted(array, file.BitsStored)
+    if (file.get("RescaleSlope", 1), file.get("RescaleIntercept", 0)) != (1, 0):
+        array = pydicom.pixels.apply_modality_lut(array, file).astype(np.float32)
+    return np.moveaxis(array.reshape(frames, *shape, -1), 0, 2).reshape(*shape, -1)
+
+
 def read(path: Path) -> Array | None:
     """Height × width × channels, for the files that Pillow would flatten. Otherwise None."""
     check_size(0, path.stat().st_size)
     with path.open("rb") as file:
-        head = file.read(26)
+        head = file.read(132)
+    if head[128:] == b"DICM" or head.startswith((b"\2\0\0\0UL", b"\x08\0")):
+        return _dicom(path)
     if head.startswith(_TIFF):
         return _tiff(path)
     if not head.startswith(b"\x89PNG") or head[24:25] != b"\x10":  # the byte is the bit depth
@@ -92,7 +126,7 @@ def window_for(values: Array) -> tuple[float, float]:
         return 0.0, float(top)
     return low, high if high > low else low + 1
 
-
+# %% ../../nbs/data/deep.ipynb #6e16856c
 @dataclass(frozen=True)
 class Decoding:
     window: tuple[float, float] | None = None

@@ -6,35 +6,51 @@
 __all__ = ['group_numbers']
 
 # %% ../../nbs/data/groups.ipynb #729bddca
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..basics.checks import listing
 from ..basics.splits import Indices
-from .sets import ImageSet
+from .columns import matching
+from .sets import ImageSet, folded
 
 # %% ../../nbs/data/groups.ipynb #562d1e13
+def _column(heading: str, images: ImageSet) -> list[Any]:
+    if images.cells is None:
+        raise ValueError(
+            f"groups={heading!r} names a table's column, and {images.name} is no table. Give a "
+            "table of files, labels and groups, or pass a function of the path."
+        )
+    if (found := matching(heading, list(images.cells))) is None:
+        raise ValueError(
+            f"{images.name} has no column {heading!r} for groups. Choose from: "
+            f"{listing(images.cells, 30)}."
+        )
+    texts = ["" if pd.isna(cell) else folded(str(cell)) for cell in images.cells[found]]
+    return [None if text in ("", "#n/a") else re.sub(r"^(\d+)\.0$", r"\1", text) for text in texts]
+
+
 def group_numbers(groups: Any, images: ImageSet) -> Indices:
-    """From a function of the path, a dict by path or file name, or one value an image."""
-    if callable(groups):
-        values = [groups(name) for name in images.names]
+    """From a table's heading, a function of the path, a dict by path or name, or a list."""
+    if isinstance(groups, str):
+        values = _column(groups, images)
+    elif callable(groups):
+        values = [str(groups(name)) for name in images.names]
     elif isinstance(groups, Mapping):
         table = {str(key): value for key, value in groups.items()}
         values = [table.get(name, table.get(Path(name).name)) for name in images.names]
-        if missing := [
-            name for name, value in zip(images.names, values, strict=True) if value is None
-        ]:
-            raise ValueError(
-                f"groups has no entry for {listing(missing)}. Give every image a group."
-            )
     else:
-        values = np.asarray(groups).reshape(-1).tolist()
+        values = list(map(str, np.asarray(groups).reshape(-1).tolist()))
     if len(values) != len(images):
         raise ValueError(
             f"groups has {len(values)} entries for {len(images)} images. Give one each, in sorted "
             "path order."
         )
+    if missing := [name for name, value in zip(images.names, values, strict=True) if value is None]:
+        raise ValueError(f"groups has no entry for {listing(missing)}. Give every image a group.")
     return np.unique([str(value) for value in values], return_inverse=True)[1]

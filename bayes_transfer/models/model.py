@@ -9,6 +9,8 @@ __all__ = ['Model']
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
+from ..data.columns import TableOptions
+from ..data.named import open_images
 from ..data.sets import ImageSet
 from ..fitters.fitter import Fit
 from .folder import write_model
@@ -25,6 +27,11 @@ class Model(ABC):
 
     def __init__(self, fit: Fit) -> None:
         self.classes, self.record, self._fit = fit.classes, fit.record, fit
+        self._tables = TableOptions(remembered=fit.record["data"].get("table", {}))
+
+    def _images(self, data: Any) -> ImageSet:
+        """To predict on."""
+        return open_images(data, options=self._tables)
 
     def _as_trained(self, images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
         """Read with the window and the channels of the training images."""
@@ -33,7 +40,7 @@ class Model(ABC):
 
     def _labelled(self, data: Any, split: str = "test", skip_unreadable: bool = False) -> ImageSet:
         task, reading = self._fit.task, self._fit.seen.reading
-        images = self._as_trained(task.open_like(data, split, self.classes, reading))
+        images = self._as_trained(task.open_like(data, split, self.classes, reading, self._tables))
         return images.subset(task.usable(images, skip_unreadable))
 
     @abstractmethod

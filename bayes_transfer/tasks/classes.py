@@ -17,8 +17,9 @@ from torch.nn import functional as F
 
 from ..basics.checks import listing
 from ..basics.splits import Indices
-from ..data import named
+from ..data import named, plausible
 from ..data.augment import Crops
+from ..data.columns import AUTO, TableOptions
 from ..data.copies import pixel_digests
 from ..data.masks import Reading
 from ..data.sets import ImageSet
@@ -40,35 +41,42 @@ def check_labels(images: ImageSet) -> None:
         stray = min(images.names, key=lambda name: len(Path(name).parts))
         raise ValueError(
             f"{images.name} has images without labels, such as {stray}. Put every image in a "
-            "folder for its class, or give a table of files and labels."
+            f"folder for its class, or give a table of files and labels. {plausible.SEGMENTATION}"
         )
     if len(images.classes) > MOST_CLASSES:
         raise ValueError(
             f"{images.name} has {len(images.classes):,} classes, and the limit is "
-            f"{MOST_CLASSES:,}. Check the labels."
+            f"{MOST_CLASSES:,}. Check the labels: they may be ids, or measurements for regression."
         )
     if len(images.classes) < 2:
         raise ValueError(
-            f"{images.name} has only the class {listing(images.classes)}. Give two or more."
+            f"{images.name} has only the class {listing(images.classes)}. Give two or more: the "
+            "folder that holds a subfolder for each class, or a table of files and labels."
         )
+    plausible.question(images)
 
 # %% ../../nbs/tasks/classes.ipynb #c6cdc823
 class Classes(Task):
     name, recipe, unused_settings, has_probe = "classification", Recipe(), ("zoom",), True
 
-    def open(self, data: Any, ignore: Any = None) -> ImageSet:
+    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
         if ignore is not None:
             raise ValueError("ignore= is for masks. Pass task='segmentation', or leave it out.")
-        check_labels(images := named.open_images(data, "train"))
+        check_labels(images := named.open_images(data, "train", options=options))
         return images
 
-    def has_validation(self, data: Any) -> bool:
-        return named.has_validation(data)
+    def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool:
+        return named.has_validation(data, options)
 
     def open_like(
-        self, data: Any, split: str, classes: Sequence[str], reading: Reading | None
+        self,
+        data: Any,
+        split: str,
+        classes: Sequence[str],
+        reading: Reading | None,
+        options: TableOptions = AUTO,
     ) -> ImageSet:
-        return named.open_images(data, split).with_classes(classes)
+        return named.open_images(data, split, options=options).with_classes(classes)
 
     def usable(self, images: ImageSet, skip: bool = False) -> Indices:
         return images.check_readable(skip)

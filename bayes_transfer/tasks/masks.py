@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from ..basics.progress import track
 from ..basics.splits import Indices
 from ..data import named_masks
+from ..data.columns import AUTO, TableOptions
 from ..data.masks import IGNORED, Reading, check_masks
 from ..data.paired import PairedCrops
 from ..data.pictures import Pixels
@@ -91,14 +92,19 @@ class Masks(Task):
         head="new",
     )
 
-    def open(self, data: Any, ignore: Any = None) -> ImageSet:
+    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
         return named_masks.open_masks(data, "train", ignore=ignore)
 
-    def has_validation(self, data: Any) -> bool:
+    def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool:
         return named_masks.has_validation(data)
 
     def open_like(
-        self, data: Any, split: str, classes: Sequence[str], reading: Reading | None
+        self,
+        data: Any,
+        split: str,
+        classes: Sequence[str],
+        reading: Reading | None,
+        options: TableOptions = AUTO,
     ) -> ImageSet:
         return named_masks.open_masks(data, split, reading=reading)
 

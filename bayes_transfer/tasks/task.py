@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..basics.splits import Indices
 from ..data.batches import Augmenter
+from ..data.columns import AUTO, TableOptions
 from ..data.masks import Reading
 from ..data.sets import ImageSet
 from ..networks.backbones import Backbone
@@ -41,15 +42,20 @@ class Task(ABC):
         ]
 
     @abstractmethod
-    def open(self, data: Any, ignore: Any = None) -> ImageSet:
+    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
         """The training images, with their targets."""
 
     @abstractmethod
-    def has_validation(self, data: Any) -> bool: ...
+    def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool: ...
 
     @abstractmethod
     def open_like(
-        self, data: Any, split: str, classes: Sequence[str], reading: Reading | None
+        self,
+        data: Any,
+        split: str,
+        classes: Sequence[str],
+        reading: Reading | None,
+        options: TableOptions = AUTO,
     ) -> ImageSet:
         """Other images, with targets that are read as the training ones were."""
 
