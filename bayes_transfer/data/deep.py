@@ -49,7 +49,7 @@ def check_size(pixels: int, size: int = 0) -> None:
 def _inverted(array: Array, bits: int) -> Array:
     """For files in which zero is white."""
     if array.dtype.kind == "u":
-        return array ^ array.dtype.type(2**bits - 1)
+        return np.asarray(array ^ array.dtype.type(2**bits - 1))
     return 1 - array if array.dtype.kind == "f" else ~array
 
 # %% ../../nbs/data/deep.ipynb #bead51c5

@@ -231,6 +231,6 @@ def has_validation(path: Path, options: TableOptions = AUTO) -> bool:
     is_table = path.is_file() and path.suffix.lower() in sheets.SUFFIXES
     tables = _own_tables(_undoubled(path)) if path.is_dir() else [path] * is_table
     try:
-        return any(has_split(read_table(table, options), "val") for table in tables)
+        return any(has_split(table, "val", options) for table in tables)
     except ValueError:  # opening the training images says what is wrong
         return False

@@ -16,9 +16,10 @@ import pandas as pd
 
 from ..basics.checks import listing
 from . import sets
-from .columns import meaning_labels, the_only
+from .columns import AUTO, TableOptions, meaning_labels, the_only
 from .sets import ImageSet, ReadAs, folded
-from .tables import Table, is_index
+from .sheets import TOP, frame_sheet, sheets
+from .tables import Table, is_index, read_table
 
 # %% ../../nbs/data/label_files.ipynb #8d245611
 _SPLIT_HEADINGS = {"set", "subset", "partition", "dataset", "data set", "phase"}
@@ -51,7 +52,15 @@ def _in_split(table: Table, split: str) -> pd.DataFrame:
     return table.cells[splits == split]
 
 
-def has_split(table: Table, split: str) -> bool:
+def has_split(source: Path | pd.DataFrame, split: str, options: TableOptions = AUTO) -> bool:
+    """The top of a table shows, far sooner than the whole, if it has no column of splits."""
+    signs = {"split", *_SPLIT_HEADINGS, *map(folded, options.wanted("split"))}
+    offered = sheets(source, options) if isinstance(source, Path) else [frame_sheet(source[:0])]
+    if not any(
+        folded(cell) in signs for sheet in offered for row in sheet.rows(TOP) for cell in row
+    ):
+        return False
+    table = read_table(source, options)
     return split_column(table) is not None and len(_in_split(table, split)) > 0
 
 # %% ../../nbs/data/label_files.ipynb #4fa5cd63

@@ -49,11 +49,10 @@ def _masks(images: ImageSet) -> str | None:
             f"The labels of {images.name} are files, such as {images.classes[0]}. Choose another "
             "column with columns=. Masks are for task='segmentation', in images/ and masks/."
         )
-    stems = {name.rpartition(".")[0] for name in images.names}
-    found = (
-        re.fullmatch(r"(?i)(.+)[_-]mask(_\d+)?\.\w+", n) for n in images.names if "ask" in n.lower()
-    )
-    if beside := [Path(match[0]).name for match in found if match and match[1] in stems]:
+    ending = re.compile(r"(?i)[_-]mask(_\d+)?\.\w+$")
+    masks = [name for name in images.names if "mask" in name.lower() and ending.search(name)]
+    stems = {name.rpartition(".")[0] for name in images.names} if masks else ()
+    if beside := [Path(name).name for name in masks if ending.sub("", name) in stems]:
         return (
             f"{len(beside)} images of {images.name} look like masks of others "
             f"({listing(beside, 3)}). Move them away to classify. {SEGMENTATION}"

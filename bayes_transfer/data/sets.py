@@ -226,7 +226,7 @@ def _one_each(name: str, labels: list[Any], count: int) -> NDArray[Any]:
 def _refuse_blanks(name: str, pictures: Sequence[Picture], labels: NDArray[Any]) -> None:
     errors = [v for v in set(labels.tolist()) if isinstance(v, str) and _BLANK.fullmatch(v)]
     if len(rows := np.flatnonzero(pd.isna(labels) | pd.Series(labels).isin(errors))):
-        names = listing(Path(pictures[i].name).name for i in rows)
+        names = listing(Path(pictures[i].name).name for i in rows.tolist())
         shown = f" (found {listing(sorted(filter(str.strip, errors)))})" * any(
             map(str.strip, errors)
         )
@@ -262,7 +262,7 @@ def from_arrays(
 ) -> ImageSet:
     pictures = [
         Picture(str(image), image if isinstance(image, Path) else Path(image))
-        if isinstance(image, str | Path)
+        if isinstance(image, (str, Path))
         else Picture(f"{name}[{i}]", image)
         for i, image in enumerate(images)
     ]

@@ -25,7 +25,7 @@ from bayes_transfer.data.columns import (
 )
 from .finder import Finder
 from .sets import folded
-from .sheets import TOP, Grid, Sheet, frame_sheet, sheets
+from .sheets import TOP, Grid, Row, Sheet, frame_sheet, sheets
 
 # %% ../../nbs/data/tables.ipynb #4f39e76a
 @dataclass(frozen=True, eq=False)
@@ -46,26 +46,32 @@ def _names_image(cell: str, finder: Finder) -> bool:
     return _has_suffix(cell) or bool(finder.matches(cell))
 
 
-def _images_in(top: Grid, finder: Finder) -> tuple[int, int]:
+def _scores(offered: list[Sheet], finder: Finder) -> dict[Sheet, tuple[int, int]]:
     """How many rows name a file that is there, and how many name one at all."""
-    there = sum(any(map(finder.matches, row)) for row in top)
-    return there, sum(any(map(_has_suffix, row)) for row in top)
+    tops = {sheet: sheet.rows(TOP) for sheet in offered}
+    # Searching a large folder is slow, and is needless if the paths are right as they stand.
+    exact = any(finder.exact(cell) for top in tops.values() for row in top for cell in row)
+    find = finder.exact if exact else finder.matches
+    return {
+        sheet: (sum(any(map(find, r)) for r in top), sum(any(map(_has_suffix, r)) for r in top))
+        for sheet, top in tops.items()
+    }
 
 # %% ../../nbs/data/tables.ipynb #ada28a9a
 def _heading_row(top: Grid, finder: Finder, options: TableOptions) -> int:
     """-1 if there is none."""
     wanted = {folded(heading) for role in ROLES for heading in options.wanted(role)}
 
-    def files(row: list[str]) -> int:
+    def files(row: Row) -> int:
         return sum(means_file(cell) or folded(cell) in wanted for cell in row)
 
-    def is_data(row: list[str]) -> bool:
+    def is_data(row: Row) -> bool:
         return any(map(_has_suffix, row)) or (not files(row) and any(map(finder.matches, row)))
 
-    def known(row: list[str]) -> int:
+    def known(row: Row) -> int:
         return files(row) + len(meaning_labels(row))
 
-    def recurs(row: list[str]) -> bool:  # as a label does, and a heading does not
+    def recurs(row: Row) -> bool:  # as a label does, and a heading does not
         below = (zip(row, other, strict=False) for other in top[first:] if other != row)
         return any(cell and cell == other for pairs in below for cell, other in pairs)
 
@@ -74,11 +80,11 @@ def _heading_row(top: Grid, finder: Finder, options: TableOptions) -> int:
     return max(above, key=lambda i: (known(top[i]), sum(map(bool, top[i])), i), default=-1)
 
 
-def _framed(heading: list[str], rows: Grid) -> pd.DataFrame:
+def _framed(heading: Row, rows: Grid) -> pd.DataFrame:
     """A column whose heading is blank or shared is called by its place."""
     grid, counts = [heading, *rows], Counter(heading)
     width = max(map(len, grid))
-    cells = pd.DataFrame([row + [""] * (width - len(row)) for row in grid], dtype=object)
+    cells = pd.DataFrame([row + ("",) * (width - len(row)) for row in grid], dtype=object)
     cells.columns = [
         name if name and counts[name] == 1 else f"{name} column {i}".strip()
         for i, name in enumerate(cells.iloc[0], 1)
@@ -92,12 +98,13 @@ def is_index(column: pd.Series) -> bool:
 
 
 def _file_column(name: str, cells: pd.DataFrame, headed: bool, finder: Finder) -> str | None:
+    stated = [h for h in cells if means_file(h) and any(_names_image(c, finder) for c in cells[h])]
+    cells = cells[stated or list(cells)]
     found = {heading: list(map(finder.matches, cells[heading])) for heading in cells}
     counts = {h: len({paths[0] for paths in found[h] if paths}) for h in cells}
     suffixed = {h: any(map(_has_suffix, cells[h])) for h in cells}
     ranks = {
         h: (
-            means_file(h),
             not (headed and is_index(cells[h])),
             counts[h] > 0,
             suffixed[h],
@@ -117,13 +124,13 @@ def _quoted(rows: Grid) -> str:
 
 def _check_quotes(name: str, rows: Grid, finder: Finder) -> None:
     """An unclosed quote turns the rows after it into one cell."""
-    for cell in (cell for row in rows for cell in row if "\n" in cell):
+    for cell in [cell for row in rows for cell in row if "\n" in cell]:
         start, rest = cell.split("\n", 1)
         if any(finder.matches(piece.strip()) for piece in re.split(r"[,;\t|\n]", rest)):
             raise ValueError(f"{name} has an unclosed quote before {start[:60]!r}. Remove it.")
 
 
-def _are_notes(cells: pd.DataFrame, file: str, heading: list[str], finder: Finder) -> pd.Series:
+def _are_notes(cells: pd.DataFrame, file: str, heading: Row, finder: Finder) -> pd.Series:
     """Rows without a file, lone cells that name none, and repeats of the heading."""
     lone = ((cells != "").sum(axis=1) == 1) & (cells.shape[1] > 1)
     notes = [cell for cell in cells[file][lone] if not _names_image(cell, finder)]
@@ -131,7 +138,7 @@ def _are_notes(cells: pd.DataFrame, file: str, heading: list[str], finder: Finde
     return cells[file].isin(["", *repeated]) | (lone & cells[file].isin(notes))
 
 
-def _doubts(name: str, sheet: Sheet, heading: list[str], rows: Grid, left_out: Grid) -> list[str]:
+def _doubts(name: str, sheet: Sheet, heading: Row, rows: Grid, left_out: Grid) -> list[str]:
     doubts = []
     if sheet.guessed:
         odd = Counter(cell for row in [heading, *rows] for cell in row if not cell.isascii())
@@ -155,10 +162,10 @@ def read_table(source: Path | pd.DataFrame, options: TableOptions = AUTO) -> Tab
         name, finder, offered = str(source), Finder(source.parent), sheets(source, options)
     else:
         name, finder, offered = "DataFrame", Finder(None), [frame_sheet(source)]
-    scores = {sheet: _images_in(sheet.rows(TOP), finder) for sheet in offered}
+    scores = _scores(offered, finder)
     grid = (sheet := max(scores, key=scores.__getitem__)).rows(None)
     at = 0 if sheet.headed else _heading_row(grid[:TOP], finder, options)
-    heading, rows = grid[at] if grid and at >= 0 else [], grid[at + 1 :]
+    heading, rows = grid[at] if grid and at >= 0 else (), grid[at + 1 :]
     _check_quotes(name, rows, finder)
     cells = _framed(heading, rows)
     given = options.chosen("file", list(cells), name)
@@ -169,7 +176,7 @@ def read_table(source: Path | pd.DataFrame, options: TableOptions = AUTO) -> Tab
             f"{name} has no column of image files. Give one that names images {where}."
         )
     notes = _are_notes(cells, file, heading, finder)
-    left_out = grid[: max(at, 0)] + cells[notes].to_numpy().tolist()
+    left_out = grid[: max(at, 0)] + list(cells[notes].itertuples(index=False, name=None))
     doubts = _doubts(name, sheet, heading, rows, left_out)
     if others := [s.title for s in offered if s.title and s is not sheet and any(scores[s])]:
         doubts.append(

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from ..data.columns import TableOptions
-from ..data.named import open_images
+from ..data.named import open_with
 from ..data.sets import ImageSet
 from ..fitters.fitter import Fit
 from .folder import write_model
@@ -31,7 +31,7 @@ class Model(ABC):
 
     def _images(self, data: Any) -> ImageSet:
         """To predict on."""
-        return open_images(data, options=self._tables)
+        return open_with(self._tables, data)
 
     def _as_trained(self, images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
         """Read with the window and the channels of the training images."""

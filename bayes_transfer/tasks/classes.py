@@ -62,7 +62,7 @@ class Classes(Task):
     def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
         if ignore is not None:
             raise ValueError("ignore= is for masks. Pass task='segmentation', or leave it out.")
-        check_labels(images := named.open_images(data, "train", options=options))
+        check_labels(images := named.open_with(options, data, "train"))
         return images
 
     def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool:
@@ -76,7 +76,7 @@ class Classes(Task):
         reading: Reading | None,
         options: TableOptions = AUTO,
     ) -> ImageSet:
-        return named.open_images(data, split, options=options).with_classes(classes)
+        return named.open_with(options, data, split).with_classes(classes)
 
     def usable(self, images: ImageSet, skip: bool = False) -> Indices:
         return images.check_readable(skip)
