@@ -6,7 +6,6 @@
 __all__ = ['VALUES', 'additions']
 
 # %% ../nbs/experiments/engine.ipynb #15b5dccd
-import re
 import sys
 import time
 from importlib import import_module
@@ -16,12 +15,9 @@ from typing import Any
 # %% ../nbs/experiments/engine.ipynb #0022b628
 # How many values each of papermill 2.7's options takes. The rest are flags.
 VALUES = dict.fromkeys(["-p", "--parameters", "-r", "--parameters_raw"], 2) | dict.fromkeys(
-    re.split(
-        " ",
-        "-f --parameters_file -y --parameters_yaml -b --parameters_base64 --engine -k --kernel -l "
-        "--language --cwd --autosave-cell-every --stdout-file --stderr-file --log-level "
-        "--start-timeout --start_timeout --execution-timeout",
-    ),
+    "-f --parameters_file -y --parameters_yaml -b --parameters_base64 --engine -k --kernel -l "
+    "--language --cwd --autosave-cell-every --stdout-file --stderr-file --log-level "
+    "--start-timeout --start_timeout --execution-timeout".split(),
     1,
 )
 
@@ -37,7 +33,7 @@ def _positionals(arguments: list[str]) -> list[str]:
             found.append(argument)
     return found
 
-
+# %% ../nbs/experiments/engine.ipynb #d72a615d
 def _is_ours(notebook: Path) -> bool:
     folder = notebook.resolve().parent
     settings = (folder.parent if folder.name == "guides" else folder).parent / "settings.ini"
@@ -65,7 +61,7 @@ def additions(command: list[str]) -> list[str]:
     quiet = "--no-log-output" in command
     return [str(output)] if quiet else [str(output), "--log-output"]
 
-
+# %% ../nbs/experiments/engine.ipynb #83593769
 def __getattr__(name: str) -> Any:
     """The entry point is the stock engine, fetched late because papermill imports this module."""
     if name != "Engine":

@@ -33,7 +33,7 @@ def one_of(what: str, value: object, choices: Iterable[str]) -> None:
         hint = f" Did you mean {near[0]!r}?" if near else ""
         raise ValueError(f"Unknown {what} {value!r}.{hint} Choose from: {', '.join(choices)}.")
 
-
+# %% ../../nbs/basics/checks.ipynb #ccb96385
 def whole(what: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{what} must be a whole number of at least {least}, not {value!r}.")
@@ -52,7 +52,7 @@ def flag(what: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ValueError(f"{what} must be True or False, not {value!r}.")
 
-
+# %% ../../nbs/basics/checks.ipynb #5761beac
 def library(module: str, package: str, purpose: str) -> Any:
     """Import what only some work needs. GPU images often lack these."""
     try:

@@ -53,7 +53,7 @@ class Ranks:
 
 ALONE = Ranks()
 
-
+# %% ../../nbs/basics/ranks.ipynb #54d9f1fe
 def join(device: Any) -> Ranks:
     """Join the processes that torchrun started, with a GPU each unless `device` is the CPU."""
     if not distributed.is_initialized():

@@ -45,7 +45,7 @@ def turned(matrices: Tensor, rng: np.random.Generator) -> Tensor:
     turns = torch.stack([cosine, -sine, sine, cosine], 1).view(-1, 2, 2)
     return torch.cat([matrices[:, :, :2] @ turns, matrices[:, :, 2:]], 2)
 
-
+# %% ../../nbs/data/augment.ipynb #0fb8fc66
 def cut(canvases: Tensor, matrices: Tensor, size: int) -> Tensor:
     """The crops as floats from 0 to 255."""
     with torch.autocast(canvases.device.type, enabled=False):  # coordinates need float32
@@ -64,7 +64,7 @@ def resized(images: Sequence[Tensor], side: int) -> Tensor:
     mode = "bilinear" if batch.is_mps else "bicubic"
     return F.interpolate(batch, (side, side), mode=mode, antialias=True).clamp_(0, 255)
 
-
+# %% ../../nbs/data/augment.ipynb #58a92e4c
 def zoom_in(image: Tensor, matrix: NDArray[np.float32]) -> Tensor:
     """The crop's own pixels. `matrix` is left with only the flip and the turn."""
     extent, size = np.abs(matrix[:, :2]).sum(1), np.array(image.shape[1::-1])

@@ -37,16 +37,13 @@ def _can(fetch: Callable[[], object], optional: bool = True) -> bool:
         return False
     return True
 
-
+# %% ../../nbs/experiments/campaign.ipynb #f0ba876e
 class Campaign:
     """Building one downloads all that its jobs need. `needs` has what could not be had."""
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
-        self.out, self.needs, self.keys = (
-            files.writable_folder(out),
-            dict[Job, str](),
-            dict[Job, list[str]](),
-        )
+        self.out = files.writable_folder(out)
+        self.needs, self.keys = dict[Job, str](), dict[Job, list[str]]()
         self._has_data = cache(
             lambda task, name: _can(lambda: open_splits(task, name), is_name(name))
         )

@@ -53,13 +53,10 @@ class Job:
         return Path(self["out"]) / ".locks" / files.digest(str(self), self["task"])
 
     def failure(self, part: object) -> Path:
-        return (
-            Path(self["out"])
-            / "failures"
-            / f"{files.digest(str(self), self['task'], str(part))}.json"
-        )
+        name = files.digest(str(self), self["task"], str(part))
+        return Path(self["out"]) / "failures" / f"{name}.json"
 
-
+# %% ../../nbs/experiments/jobs.ipynb #b9870530
 class Whole(NamedTuple):
     """An experiment that has one record, and not one for each model."""
 
@@ -112,15 +109,13 @@ def run_job(job: Job, wait: bool) -> list[str] | None:
         study = study_of(job.options)
         if job.experiment in WHOLE:
             return _attempt(job, None, partial(WHOLE[job.experiment].run, study))
-        failed = [
-            m
-            for v in job.variants
-            for m in _attempt(job, v, partial(study.run, v, job.n, job.seed))
-        ]
+        failed = []
+        for variant in job.variants:
+            failed += _attempt(job, variant, partial(study.run, variant, job.n, job.seed))
         study.tidy(job.n, job.seed)
         return failed
 
-
+# %% ../../nbs/experiments/jobs.ipynb #a50d2b1f
 def run_jobs(jobs: Sequence[Job], executor: Executor) -> list[str]:
     """Run them all, and return the messages of those that failed."""
     failed, left, total = list[str](), list(jobs), len(jobs)
@@ -179,7 +174,7 @@ def _processes(workers: int | str) -> Executor:
         count, context, _start_worker, (queue, max(1, torch.get_num_threads() // count))
     )
 
-
+# %% ../../nbs/experiments/jobs.ipynb #6b5e65d4
 @contextmanager
 def executor_for(
     workers: int | str | None = None, scheduler: str | None = None
@@ -194,9 +189,8 @@ def executor_for(
         return
     if workers is not None:
         raise ValueError("A scheduler brings its own workers. Give one of the two.")
-    with library("distributed", "distributed", "A scheduler").Client(
-        scheduler, timeout=20
-    ) as client:
+    dask = library("distributed", "distributed", "A scheduler")
+    with dask.Client(scheduler, timeout=20) as client:
         yield client.get_executor(pure=False)
 
 

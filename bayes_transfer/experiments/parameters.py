@@ -35,7 +35,7 @@ def set_up(namespace: Mapping[str, Any]) -> None:
     check_parameters(namespace)
     for_notebook()
 
-
+# %% ../../nbs/experiments/parameters.ipynb #b11ee174
 def as_list(value: Any) -> list[Any]:
     """From one value, a list, or text such as `1,2` or `[probe, l2sp]`."""
     if isinstance(value, list | tuple):

@@ -30,7 +30,7 @@ def open_source(source: str | None, test: ImageSet) -> ImageSet | None:
         raise ValueError(f"The source {source} holds test images. Give a folder without them.")
     return images
 
-
+# %% ../../nbs/experiments/priors.ipynb #d91ac190
 @dataclass
 class Priors:
     backbone: Backbone
@@ -41,9 +41,7 @@ class Priors:
     device: str
     checkpoint_every: float
     needs_source: bool
-    _last: dict[str | None, GaussianPrior] = field(
-        default_factory=dict
-    )  # one, since they are large
+    _last: dict[str | None, GaussianPrior] = field(default_factory=dict)  # one: they are large
 
     def lesson(self, variant: Variant, train: ImageSet) -> Lesson:
         if self.source is None and self.needs_source:

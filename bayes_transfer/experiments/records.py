@@ -36,14 +36,11 @@ class Run:
     def row(self) -> dict[str, Any]:
         record = self.record
         chosen = ("lr", "weight_decay", "scale", "mean_variance", "temperature")
+        shifted = ("error", "nll") if "shifted" in record else ()
         return (
             {key: record[key] for key in ("dataset", "method", "n", "seed")}
             | {key: value for key, value in record["test"].items() if key != "iou"}
-            | {
-                f"shifted_{key}": record["shifted"][key]
-                for key in ("error", "nll")
-                if "shifted" in record
-            }
+            | {f"shifted_{key}": record["shifted"][key] for key in shifted}
             | {key: record["chosen"].get(key) for key in chosen}
             | {key: value for key, value in record["variant"].items() if value is not None}
             | {"backbone": record["backbone"]["name"], "seconds": record["seconds"]}

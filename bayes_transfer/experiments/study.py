@@ -42,11 +42,8 @@ from ..tasks.examples import TASKS, Examples, open_examples
 # %% ../../nbs/experiments/study.ipynb #310c9f5a
 def open_splits(task: str, dataset: str) -> tuple[ImageSet, ImageSet | None, ImageSet]:
     """The training pool, the data set's own validation split if it has one, and the test set."""
-    if (
-        not named.is_name(dataset)
-        and Path(dataset).exists()
-        and not all(named.split_path(Path(dataset), s) for s in ("train", "test"))
-    ):
+    is_folder = not named.is_name(dataset) and Path(dataset).exists()
+    if is_folder and not all(named.split_path(Path(dataset), s) for s in ("train", "test")):
         raise ValueError(
             f"An experiment needs {dataset} to hold both train and test, as folders or .npz files."
         )
@@ -63,7 +60,7 @@ def moved(fit: Fit, start: Backbone) -> float:
     )
     return fmean(float((end.cpu() - origin).norm() / origin.norm()) for end in ends)
 
-
+# %% ../../nbs/experiments/study.ipynb #4b8e7150
 def checked_methods(methods: Any, task: str = "classification") -> list[str]:
     known = TASKS[task].methods
     for method in (listed := known if methods == "all" else as_list(methods)):
@@ -127,11 +124,8 @@ class Study:
         self.hardware = hardware.choose(device, self.recipe.mixed_precision)
 
         self.pool, self.val, self.test = open_splits(task, str(dataset))
-        self.shifted = (
-            None
-            if shifted is None
-            else named.open_images(shifted, "test").with_classes(self.pool.classes)
-        )
+        other = None if shifted is None else named.open_images(shifted, "test")
+        self.shifted = None if other is None else other.with_classes(self.pool.classes)
         self.sizes = self._sizes(n)
         images, given = open_source(source, self.test), None if prior is None else load_prior(prior)
         self.backbone = open_backbone(

@@ -72,7 +72,7 @@ def _walk(study: Study, count: int = 2) -> dict[str, Any]:
             )
     return {"prior": prior.info, "walks": rows}
 
-
+# %% ../../nbs/experiments/sweeps.ipynb #12a4252a
 def directions_key(study: Study) -> str:
     return digest(study.priors.key(_WALKED, study.training(*next(study.cases()))[0]), DISTANCES)
 

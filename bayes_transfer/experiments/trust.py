@@ -73,7 +73,7 @@ def assessment_sets(
         images.check_readable()
     return sets
 
-
+# %% ../../nbs/experiments/trust.ipynb #c497a797
 def default_sizes(study: Study) -> list[int | None]:
     """The preset's sizes and a small one, leaving a tenth of the pool to calibrate on."""
     most = len(study.pool) * 9 // 10
@@ -92,8 +92,8 @@ def calibration_set(study: Study, n: int | None, seed: int, count: int) -> Image
     spare = spare.subset(np.flatnonzero([key not in seen for key in pixel_digests(spare)]))
     if len(spare) < 20:
         raise ValueError(
-            f"Only {len(spare)} training images are left to calibrate on, and 20 are needed. Lower "
-            "n."
+            f"Only {len(spare)} training images are left to calibrate on, and 20 are needed. "
+            "Lower n."
         )
     return spare
 
@@ -156,7 +156,7 @@ class Assessed:
                 )
         return rows
 
-
+# %% ../../nbs/experiments/trust.ipynb #05ad0f2b
 def assess(run: Run, calibration: ImageSet, sets: dict[str, ImageSet], device: str) -> Assessed:
     model = api.load(run.folder, device=device)
     assert isinstance(model, Classifier)

@@ -33,7 +33,7 @@ def refresh(net: nn.Module, inputs: Iterable[Tensor]) -> None:
     """Estimate the statistics again at the present weights."""
     torch.optim.swa_utils.update_bn(inputs, net)
 
-
+# %% ../../nbs/networks/batchnorm.ipynb #5c7f221a
 def _dead(layer: Any) -> Tensor:
     if layer.running_var is None:
         return torch.zeros(0, dtype=torch.long)

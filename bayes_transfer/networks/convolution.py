@@ -33,7 +33,7 @@ class _ByMatmul(torch.autograd.Function):
         for_weight = grad.permute(0, 2, 3, 1).flatten(0, 2).T @ patches
         return for_x, for_weight.view(len(weight), 3, 3, -1).permute(0, 3, 1, 2), None, None
 
-
+# %% ../../nbs/networks/convolution.ipynb #b20390e3
 def _dense(stride: int, gap: int, x: Tensor, weight: Tensor, bias: None) -> Tensor:
     tiny = x.shape[-2] * x.shape[-1] <= 16 * (stride * gap) ** 2
     if tiny and x.ndim == 4 and weight.requires_grad and torch.is_grad_enabled():
@@ -48,18 +48,14 @@ def _depthwise(gap: int, x: Tensor, weight: Tensor, bias: None) -> Tensor:
         return x * weight[:, :, 1, 1, None]
     return F.conv2d(x, weight, bias, 1, gap, gap, len(weight))
 
-
+# %% ../../nbs/networks/convolution.ipynb #7990ce56
 def speed_up(layer: nn.Conv2d) -> None:
     """For a plain, wide 3×3 layer. Any other is left alone."""
     stride, gap = layer.stride[0], layer.dilation[0]
     shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.padding_mode
     plain = shape == ((3, 3), (stride, stride), (gap, gap), (gap, gap), "zeros")
-    if (
-        not plain
-        or type(layer) is not nn.Conv2d
-        or layer.bias is not None
-        or layer.in_channels < 256
-    ):
+    wide = type(layer) is nn.Conv2d and layer.bias is None and layer.in_channels >= 256
+    if not (plain and wide):
         return
     if layer.groups == 1:
         vars(layer)["_conv_forward"] = partial(_dense, stride, gap)

@@ -24,8 +24,6 @@ from .predictor import Predictor
 # %% ../../nbs/networks/deeplab.ipynb #1917880a
 STRIDE = 16
 ENCODERS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-
-
 RATES = (6, 12, 18)  # the atrous rates that Chen et al. give for this stride
 
 
@@ -43,7 +41,7 @@ class DeepLab(Network):
         logits: Tensor = self.head(self.features(padded))
         return logits[..., :height, :width].float()
 
-
+# %% ../../nbs/networks/deeplab.ipynb #2082b5aa
 def deeplab(backbone: Backbone, classes: int, rates: Sequence[int] = RATES) -> DeepLab:
     """The backbone's weights under a new decoder."""
     if backbone.spec.architecture not in ENCODERS:

@@ -45,7 +45,7 @@ class Hardware:
         )
         return f"{self.device.type} ({name}), {'bfloat16' if self.bfloat16 else 'float32'}"
 
-
+# %% ../../nbs/networks/hardware.ipynb #c3b2d1e0
 def _has_bfloat16(device: torch.device) -> bool:
     """Only in hardware: emulated bfloat16 is slower than float32."""
     if device.type == "cuda":
@@ -69,7 +69,7 @@ def choose(
         ) from None
     return Hardware(chosen, mixed_precision and _has_bfloat16(chosen), ranks)
 
-
+# %% ../../nbs/networks/hardware.ipynb #acb97f1d
 def check_room(weights: Iterable[Tensor], copies: int, remedy: str) -> None:
     needed = copies * sum(weight.nbytes for weight in weights)
     if needed > (free := free_memory()):

@@ -37,6 +37,7 @@ METHODS = {
     "tempered_learned": Method("learned", tempered=True),
 }
 
+# %% ../../nbs/recipes/methods.ipynb #a44ff60e
 SINGLE_RUN = ("marglik", "marglik_per_layer", "elbo")
 Scale = str | tuple[float, ...]
 

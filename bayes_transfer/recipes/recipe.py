@@ -7,7 +7,7 @@ __all__ = ['numbers', 'identity', 'Recipe', 'augmentation']
 
 # %% ../../nbs/recipes/recipe.ipynb #da0dda3d
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ..basics.checks import flag, number, one_of, whole
@@ -65,27 +65,22 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name in ("lr", "weight_decay", "temperature", "variances"):
-            values = numbers(
-                name, getattr(self, name), zero=name in ("weight_decay", "temperature")
-            )
-            object.__setattr__(self, name, values)
-        for name, least in (("image_size", 8), ("batch_size", 2), ("chains", 1)):
-            whole(name, getattr(self, name), least)
-        for name in ("nesterov", "flip", "mixed_precision", "compile", "divide_decay_by_lr"):
+            zero = name in ("weight_decay", "temperature")
+            object.__setattr__(self, name, numbers(name, getattr(self, name), zero))
+        least = {"image_size": 8, "batch_size": 2, "chains": 1, "warm_up": 0, "extend": 0}
+        for name, value in least.items():
+            whole(name, getattr(self, name), value)
+        for name in (each.name for each in fields(self) if isinstance(each.default, bool)):
             flag(name, getattr(self, name))
         for name in ("crop_area", "test_crop"):
             number(name, 1 if getattr(self, name) is None else getattr(self, name), most=1)
         number("val_fraction", self.val_fraction, most=1)
-        flag("rotate", self.rotate)
-        flag("exact_crops", self.exact_crops)
-        whole("warm_up", self.warm_up, least=0)
-        whole("extend", self.extend, least=0)
-        one_of("search_by", self.search_by, ["nll", "scaled_nll"])
         number("head_lr_factor", self.head_lr_factor)
         number("zoom", self.zoom)
         number("momentum", self.momentum, zero=not self.nesterov, most=0.9999)
         one_of("head", self.head, ["probe", "new"])
         one_of("batchnorm", self.batchnorm, ["frozen", "train"])
+        one_of("search_by", self.search_by, ["nll", "scaled_nll"])
         self.plan(sampling=True)
 
     @property

@@ -32,7 +32,7 @@ CLAIMS = [  # the first method is said to be the better
     ("Control: sampling beats the linear probe", "bnn_learned", "probe"),
 ]
 
-
+# %% ../../nbs/reports/claims.ipynb #0e5f37e3
 class Gap(NamedTuple):
     mean: float
     sem: float
@@ -65,23 +65,21 @@ def verdict(gap: Gap) -> str:
         return "not shown"
     return "held" if gap.mean < 0 else "reversed"
 
-
+# %% ../../nbs/reports/claims.ipynb #f5c82107
 def table(results: pd.DataFrame) -> pd.DataFrame:
     rows = []
     for claim, first, second in CLAIMS:
         row = {"claim": claim, "difference": f"{first} - {second}"}
         for metric, name in METRICS.items():
-            gap, digits = (
-                paired(results, first, second, metric),
-                1 if metric == "error_percent" else 3,
-            )
+            gap = paired(results, first, second, metric)
+            digits = 1 if metric == "error_percent" else 3
             row[name] = f"{gap.mean:+.{digits}f} ± {gap.sem:.{digits}f}, {verdict(gap)}"
         if gap.pairs > 1:
             least = detectable(paired(results, first, second, "error_percent"))
             rows.append(row | {"detectable (points)": f"{least:.1f}", "pairs": str(gap.pairs)})
     return pd.DataFrame(rows)
 
-
+# %% ../../nbs/reports/claims.ipynb #12da6203
 def against_fine_tuning(results: pd.DataFrame) -> Figure:
     """Each method's paired difference from `sgd_init`, for each data set."""
     figure, axes = panels(3, 3.4, 4.2)

@@ -57,14 +57,8 @@ class SourceRecipe:
     exact_crops: bool = False
 
     def __post_init__(self) -> None:
-        least = {
-            "rank": 0,
-            "burn_in": 0,
-            "cycles": 2,
-            "cycle_steps": 2,
-            "head_steps": 2,
-            "fisher_batches": 1,
-        }
+        least = {"rank": 0, "burn_in": 0, "fisher_batches": 1}
+        least |= {"cycles": 2, "cycle_steps": 2, "head_steps": 2}
         for name, value in least.items():
             whole(name, getattr(self, name), value)
         number("lr", self.lr)
@@ -139,7 +133,7 @@ def _run_swag(source: Source, names: list[str], recipe: SourceRecipe) -> SWAG:
             swag.collect()
     return swag
 
-
+# %% ../../nbs/source/learn.ipynb #b81697ff
 def _swag(source: Source, names: list[str], recipe: SourceRecipe) -> GaussianPrior:
     before = source.held_out_loss()
     swag = _run_swag(source, names, recipe)
@@ -160,7 +154,7 @@ def _swag(source: Source, names: list[str], recipe: SourceRecipe) -> GaussianPri
     prior.info["held_out_loss"] = {"pretrained weights": before, "SWAG mean": after}
     return prior
 
-
+# %% ../../nbs/source/learn.ipynb #88784321
 def _run_fisher(source: Source, weights: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
     totals = nn.ParameterList(map(torch.zeros_like, weights.values())).requires_grad_(False)
     checkpoint, parts = source.work.checkpoint("fisher"), {"totals": totals}
@@ -214,10 +208,8 @@ class Lesson:
 
     def _learn(self, device: Any, work: Work) -> GaussianPrior:
         start, images, recipe, swag = self.start, self.images, self.recipe, self.method == "swag"
-        machine, weights = (
-            hardware.choose(device, recipe.mixed_precision),
-            _covered(start.module, self.layers),
-        )
+        machine = hardware.choose(device, recipe.mixed_precision)
+        weights = _covered(start.module, self.layers)
         start.width(recipe.image_size)
         copies = swag * min(recipe.rank, recipe.cycles) + 6 + 3  # 3 for training itself
         hardware.check_room(weights.values(), copies, "Lower rank, cover fewer layers with layers=")

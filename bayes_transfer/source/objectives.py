@@ -96,10 +96,8 @@ class Supervised(Source):
                     f"{images.name} has no labels, and {backbone.spec.name} has no classifier to "
                     "supply them. Use class folders, or objective='simclr'."
                 )
-            self.labels, self.net.head = (
-                "labelled by the pretrained network",
-                head.to(self.hardware.device),
-            )
+            self.labels = "labelled by the pretrained network"
+            self.net.head = head.to(self.hardware.device)
             predicted = outputs(self.net, images.pictures, self.recipe, self.hardware).argmax(1)
             self.images = replace(
                 images, labels=predicted.numpy(), classes=tuple(map(str, range(width)))
@@ -107,10 +105,8 @@ class Supervised(Source):
         elif width == len(imagenet) and set(images.classes) <= set(imagenet):
             self.images = images.with_classes(imagenet)
         elif width != len(images.classes):
-            self.labels, some = (
-                "their own labels, with a new head",
-                images.subset(self.rows[:20_000]),
-            )
+            self.labels = "their own labels, with a new head"
+            some = images.subset(self.rows[:20_000])
             features = outputs(self.net, some.pictures, self.recipe, self.hardware)
             precision = probe.choose_precision(features, some.strata, len(some.classes), [])
             head = probe.fit_head(features, some.strata, len(some.classes), precision)

@@ -37,7 +37,7 @@ class Point:
     inference: str = "map"
     temperature: float = 0.0
 
-
+# %% ../../nbs/training/chains.ipynb #c98bf10a
 class Chain:
     """One run on some rows of the data. A `learner` learns the prior's scale on the way."""
 
@@ -91,7 +91,7 @@ class Finished:
     samples: list[Path]
     point: Point  # with the prior as its learner left it
 
-
+# %% ../../nbs/training/chains.ipynb #51e384c8
 class Chains:
     """Runs a problem's chains into `work`. `spent` has the seconds of each piece that was used."""
 

@@ -45,7 +45,7 @@ class Chosen(TypedDict, total=False):
     sampling: str
     estimates: dict[str, Estimate]
 
-
+# %% ../../nbs/training/records.ipynb #7d34f1ff
 class Record(TypedDict):
     data: Description
     backbone: dict[str, str]

@@ -28,7 +28,6 @@ class ScaleLearner:
     """This base leaves the scale alone."""
 
     name = "Tuner"  # in the names of stored chains, so it stays
-
     numbers: tuple[str, ...] = ()  # the attributes that a checkpoint must hold
 
     def __init__(self, problem: Problem, net: Network, optimizer: SGHMC, batches: Batches) -> None:
@@ -141,9 +140,8 @@ class Elbo(ScaleLearner):
             if weight.grad is not None:
                 slopes.append(weight.detach().sub_(self.means[name]).mul_(weight.grad).sum())
             weight.detach().copy_(self.means[name])
-        slope = (
-            wide(torch.stack(slopes).sum().nan_to_num()) + (self.tau / self.scale).clamp_max(1) - 1
-        )
+        of_the_loss = wide(torch.stack(slopes).sum().nan_to_num())
+        slope = of_the_loss + (self.tau / self.scale).clamp_max(1) - 1
         group = self.optimizer.param_groups[0]
         self.velocity = group["momentum"] * self.velocity + slope.clamp(-1, 1)
         self.tau = self.tau * (-2 * group["lr"] * self.velocity).exp()
@@ -159,7 +157,7 @@ class Elbo(ScaleLearner):
                 self.scale = elbo_scale(self.base, self.moved, float(self.tau))
             self._hand_over()
 
-
+# %% ../../nbs/training/scales.ipynb #75467bbd
 LEARNERS: dict[str, type[ScaleLearner]] = {
     "marglik": Marglik,
     "marglik_per_layer": MarglikPerLayer,

@@ -42,7 +42,7 @@ class Choice:
     searches: Searches = field(default_factory=dict)
     fitted: list[Path] | None = None
 
-
+# %% ../../nbs/training/stages.ipynb #a6fcb467
 class Stages:
     """Methods that share one of these share its chains."""
 
@@ -124,24 +124,18 @@ class Stages:
         return self._learn_scale(rate, prior, scale)
 
     def choose(self, approach: Approach) -> Choice:
-        choice, method = (
-            self._strength(self._rate(), approach.prior, approach.scale),
-            approach.method,
-        )
+        method = approach.method
+        choice = self._strength(self._rate(), approach.prior, approach.scale)
         if not method.samples:
             return choice
-        warm, grid = replace(choice.point, inference=approach.sampler), self.recipe.temperature
+        warm = replace(choice.point, inference=approach.sampler)
         choice = replace(choice, fitted=None)
         if not method.noisy and self.recipe.samples == 1:
             return choice  # one noiseless cycle is a MAP run, and shares it
-        return self._search(
-            choice,
-            "temperature",
-            grid if method.noisy else (0.0,),
-            lambda t: replace(warm, temperature=t),
-        )
+        grid = self.recipe.temperature if method.noisy else (0.0,)
+        return self._search(choice, "temperature", grid, lambda t: replace(warm, temperature=t))
 
-
+# %% ../../nbs/training/stages.ipynb #fe9a356e
 def described(choice: Choice, unscaled: GaussianPrior | None) -> Chosen:
     point = choice.point
     chosen = Chosen(lr=point.lr, weight_decay=point.weight_decay, inference=point.inference)
