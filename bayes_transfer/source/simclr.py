@@ -39,7 +39,7 @@ def jittered(pixels: Tensor, amounts: Tensor) -> Tensor:
     pixels = grey(pixels).lerp(pixels, saturation).clamp(0, 255)
     axis, across = pixels.mean(1, keepdim=True), (pixels.roll(1, 1) - pixels.roll(-1, 1)) / 3**0.5
     angle = 2 * np.pi * hue
-    return (axis.lerp(pixels, angle.cos()) + angle.sin() * across).clamp(0, 255)
+    return torch.clamp(axis.lerp(pixels, angle.cos()) + angle.sin() * across, 0, 255)
 
 
 def blurred(pixels: Tensor, sigmas: Tensor) -> Tensor:

@@ -164,4 +164,4 @@ LEARNERS: dict[str, type[ScaleLearner]] = {
     "elbo": Elbo,
 }
 
-FIRST_VARIANCE = 1e-3  # where they start
+FIRST_VARIANCE = 1e-3  # where the marginal likelihood starts
