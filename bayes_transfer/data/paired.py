@@ -10,7 +10,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -25,8 +24,7 @@ def random_crop(image: Tensor, mask: Tensor, recipe: Recipe, rng: np.random.Gene
     """One random scale, place and flip for both. Where the image runs out, the mask is ignored."""
     size, zoom = recipe.image_size, recipe.zoom ** rng.uniform(-1, 1)
     spans = np.minimum(max(round(size / zoom), 1), mask.shape)
-    places: NDArray[np.int64] = mask.shape - spans + 1
-    top, left = rng.integers(places)
+    top, left = rng.integers(np.array(mask.shape - spans + 1, np.int64))
     window = slice(top, top + spans[0]), slice(left, left + spans[1])
     shape = np.rint(spans * zoom).clip(1, size).astype(int).tolist()
     pixels = F.interpolate(
