@@ -1,5 +1,8 @@
 """The self-tuning default: its maths, its choices, its budget and its stored form."""
 
+import re
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import timm
@@ -13,6 +16,7 @@ from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
+from bayes_transfer.basics import progress
 from bayes_transfer.basics.splits import folds
 from bayes_transfer.data.named import open_images
 from bayes_transfer.default import budget, features, screen, trial
@@ -179,6 +183,14 @@ def test_a_lead_is_not_a_matter_of_temperature():
     assert gain > 3 * error > 0
 
 
+def at_speed(monkeypatch, speed, lap=0.0):
+    """A backbone that does `speed` operations a second. Every lap of the clock takes `lap`."""
+    monkeypatch.setattr(features.Features, "timed", lambda self, *_: self.cost / speed)
+    monkeypatch.setattr(budget, "_measured_speed", lambda: 1e12)
+    monkeypatch.setattr(budget.Stopwatch, "lap", lambda *_, **__: lap)
+    monkeypatch.setattr(by_heads, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+
+
 @pytest.fixture
 def offline(monkeypatch):
     """A short list of a blind network, one that cannot be fetched, and one that sees."""
@@ -206,11 +218,12 @@ def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos,
     assert chosen["backbone"] == "sighted" and len(chosen["screened"]) == 2 * 3 + 1
     best = min(chosen["screened"], key=chosen["screened"].get)
     assert best.startswith(f"sighted at {chosen['image_size']} px")
-    monkeypatch.setattr(budget, "_measured_speed", lambda hardware: 1e6)
+    at_speed(monkeypatch, 1e6)
     hurried = fit(time_budget=4)
     assert hurried["sampling"].startswith("not tried") and hurried["backbone"] == "sighted"
     assert not any("24 px" in name for name in hurried["screened"])
-    assert list(fit(time_budget=1e-3)["screened"]) == [f"{screen.DEFAULT} at 8 px"]
+    with pytest.warns(UserWarning, match="the least that this fit costs is about 1 s"):
+        assert list(fit(time_budget=1e-3)["screened"]) == [f"{screen.DEFAULT} at 8 px"]
 
 
 def test_a_large_set_is_screened_on_a_sample_and_keeps_the_blocks_that_fit(small_timm, monkeypatch):
@@ -228,7 +241,7 @@ def test_a_resumed_fit_keeps_its_features_and_its_measured_speed(
     photos, tiny, tmp_path, monkeypatch
 ):
     def fit(out, speed):
-        monkeypatch.setattr(budget, "_measured_speed", lambda hardware: speed)
+        at_speed(monkeypatch, speed, lap=1 / speed)
         return bt.fit(photos / "train", out=tmp_path / out, time_budget=1, **tiny)
 
     wanted = fit("whole", 1e12)
@@ -237,6 +250,58 @@ def test_a_resumed_fit_keeps_its_features_and_its_measured_speed(
         fit("broken", 1e12)
     monkeypatch.setattr(features, "write_tensors", lambda *_: pytest.fail("computed again"))
     assert fit("broken", 1.0).record["chosen"] == wanted.record["chosen"]
+
+
+def test_a_short_budget_drops_views_and_counts_reading_and_heads(
+    photos, tiny, monkeypatch, recwarn
+):
+    def views(seconds, lap=0.0):
+        at_speed(monkeypatch, 1.0, lap)
+        monkeypatch.setattr(features.Features, "timed", lambda *_: 1.0)
+        recwarn.clear()
+        model = bt.fit(photos / "train", time_budget=seconds, **tiny)
+        assert model.record["chosen"]["sampling"].startswith("not tried")
+        return counted[-1], any("cannot be kept" in str(w.message) for w in recwarn)
+
+    counted, real = [], features.Features.read
+    monkeypatch.setattr(features.Features, "read", lambda *a: counted.append(len(a[2])) or real(*a))
+    assert [views(100), views(25), views(20)] == [(3, False), (1, False), (1, True)]
+    assert views(100, lap=20) == (1, True)
+    monkeypatch.setattr(heads, "cost_of_fitting", lambda *_: 50e12)
+    assert views(100) == (1, True)
+
+
+def test_progress_has_one_total(photos, tiny, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET", -1)
+    bt.fit(photos / "train", **tiny)
+    shown = capsys.readouterr().err.split("fitting: ", 1)[1]
+    assert not re.search(r"\d+/\d+, about", shown)
+    stages = re.findall(r"%, (\w+), (?:about|up to) \d+ s left", shown)
+    assert list(dict.fromkeys(stages)) == ["choosing", "features", "heads", "sampling"]
+
+
+@pytest.mark.parametrize("classes", [2, 12])
+def test_the_fast_heads_choose_and_fit_as_scikit_learn_does(classes):
+    torch.manual_seed(0)
+    labels = np.arange(360) % classes
+    x = (torch.randn(360, 160) + 0.3 * torch.randn(classes, 160)[labels]) / torch.arange(
+        1, 161
+    ) ** 0.5
+    x, [(train, val)] = (x - x.mean(0)).double(), folds(labels, None, 0.2, 0, 1)
+    fitted = heads.fit_heads(x.float(), labels, classes + 1, [(train, val)])
+
+    def probs(precision, rows):  # for two classes it fits the difference of our two rows
+        model = LogisticRegression(C=(1 + (classes == 2)) / precision, tol=1e-8, max_iter=2000)
+        return model.fit(x[rows], labels[rows]).predict_proba(x[val])
+
+    losses = [
+        uncertainty.nll(probs(k * fitted.precision, train), labels[val]) for k in (1, 0.316, 3.16)
+    ]
+    assert losses[0] < min(losses[1:]) + 0.005
+    weights = fitted.weights[-1].double()
+    ours = (x[val] @ weights[:-1, :-1].T + weights[:-1, -1]).softmax(1)
+    np.testing.assert_allclose(ours, probs(fitted.precision, slice(None)), atol=0.01)
+    assert not weights[-1, :-1].any() and weights[-1, -1] < weights[:-1, -1].min()
 
 
 def test_what_turns_the_default_off(photos, tiny):

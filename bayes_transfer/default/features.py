@@ -7,22 +7,32 @@ __all__ = ['Blocks', 'IN_A_FILE', 'FOR_STATISTICS', 'Features']
 
 # %% ../../nbs/default/features.ipynb #4fd105ea
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..basics.progress import track
 from ..basics.seeds import generator, seeded
 from ..basics.splits import Indices
+from ..data.pictures import Picture
 from ..data.sets import ImageSet
-from .budget import operations
+from .budget import Stopwatch, operations
 from ..networks import batchnorm
 from ..networks.backbones import Backbone
 from ..networks.hardware import Hardware
-from ..networks.layers import PLAIN, Reader, View, has_stages, view_batches, views_for
+from bayes_transfer.networks.layers import (
+    PLAIN,
+    Reader,
+    View,
+    has_stages,
+    shrunk,
+    view_batches,
+    views_for,
+)
 from ..recipes.recipe import Recipe
 from ..storage.files import Damaged, digest, read_tensors, write_tensors
 from ..storage.work import Work
@@ -40,6 +50,7 @@ class Features:
     hardware: Hardware
     work: Work
     statistics: str = "pretrained"  # BatchNorm's; or "adapted"
+    most_views: int | None = None  # when time is short
 
     def __str__(self) -> str:
         adapted = ", BatchNorm adapted" if self.statistics == "adapted" else ""
@@ -47,12 +58,17 @@ class Features:
 
     @cached_property
     def views(self) -> list[View]:
-        return views_for(self.recipe)
+        return views_for(self.recipe)[: self.most_views]
 
     @cached_property
     def cost(self) -> float:
         """Of one view of one image."""
         return operations(self.backbone, self.recipe.image_size)
+
+    @cached_property
+    def width(self) -> int:
+        """Of the last layer."""
+        return self.backbone.width(self.recipe.image_size)
 
     @cached_property
     def staged(self) -> bool:
@@ -65,35 +81,61 @@ class Features:
             self.backbone.behaviour(size), size, self.data.fingerprint, self.hardware.describe()
         )
 
-    def _stored(self, reader: Reader, rows: Indices, view: View, names: Sequence[str]) -> Blocks:
+    def _reader(self) -> Reader:
+        self.hardware.place(reader := Reader(self.backbone, self.staged).eval())
+        return reader
+
+    def _run(self, reader: Reader, pictures: Sequence[Picture], view: View) -> Iterator[Blocks]:
+        for pixels in view_batches(pictures, self.recipe.image_size, [view]):
+            with torch.no_grad(), self.hardware.autocast():
+                blocks = reader.blocks(pixels.to(self.hardware.device))
+            yield {name: block.cpu() for name, block in blocks.items()}
+
+    def timed(self, rows: Indices, count: int) -> float:
+        """The seconds for one view of one image, over `count` of these, after a warm-up."""
+        reader, pictures = self._reader(), self.data.subset(np.resize(rows, count)).pictures
+        list(self._run(reader, pictures[:32], self.views[0]))
+        watch = Stopwatch()
+        list(self._run(reader, pictures, self.views[0]))
+        return watch.lap() / count
+
+    def _stored(
+        self,
+        reader: Reader,
+        rows: Indices,
+        decoded: Callable[[], list[Picture]],
+        view: View,
+        names: Sequence[str],
+    ) -> Blocks:
         path = (
             self.work.folder
             / "features"
             / f"{digest(self._name, rows.tolist(), view, names)}.safetensors"
         )
+        batches = -(-len(rows) // 32)
         try:
-            return read_tensors(path)[0]
+            blocks = read_tensors(path)[0]
+            list(track(range(batches), batches, "features"))
         except (FileNotFoundError, Damaged):
-            pass
-        batches = view_batches(self.data.subset(rows).pictures, self.recipe.image_size, [view])
-        with torch.no_grad(), self.hardware.autocast():
-            found = [
-                reader.blocks(pixels.to(self.hardware.device))
-                for pixels in track(batches, -(-len(rows) // 32), "features")
-            ]
-        blocks = {k: torch.cat([each[k] for each in found]).cpu() for k in names or found[0]}
-        write_tensors(path, blocks)
+            found = list(track(self._run(reader, decoded(), view), batches, "features"))
+            blocks = {k: torch.cat([each[k] for each in found]) for k in names or found[0]}
+            write_tensors(path, blocks)
         return blocks
+
+    def _piece(
+        self, reader: Reader, rows: Indices, views: Sequence[View], names: Sequence[str]
+    ) -> Blocks:
+        """The pictures are decoded once for all the views, and only if one is not stored."""
+        pictures, size = self.data.subset(rows).pictures, self.recipe.image_size
+        decoded = cache(lambda: list(shrunk(pictures, size)))
+        each = [self._stored(reader, rows, decoded, view, names) for view in views]
+        mean = {k: torch.stack([blocks[k] for blocks in each]).mean(0) for k in each[0]}
+        return mean | {PLAIN: each[0][PLAIN]}
 
     def read(self, rows: Indices, views: Sequence[View], names: Sequence[str] = ()) -> Blocks:
         """The named blocks (or all), averaged over `views`. The probe's is of the first alone."""
-        reader = Reader(self.backbone, self.staged).eval()
-        self.hardware.place(reader)
-        pieces = []
-        for start in track(range(0, len(rows), IN_A_FILE), -(-len(rows) // IN_A_FILE), "images"):
-            each = [self._stored(reader, rows[start : start + IN_A_FILE], v, names) for v in views]
-            mean = {k: torch.stack([blocks[k] for blocks in each]).mean(0) for k in each[0]}
-            pieces.append(mean | {PLAIN: each[0][PLAIN]})
+        reader, parts = self._reader(), np.split(rows, range(IN_A_FILE, len(rows), IN_A_FILE))
+        pieces = [self._piece(reader, part, views, names) for part in parts]
         return {k: torch.cat([piece.pop(k) for piece in pieces]) for k in sorted(pieces[0])}
 
     def adapted(self, rows: Indices) -> "Features":

@@ -57,7 +57,7 @@ class Readout:
     def network(self, weights: Tensor) -> Layered:
         """With some of `heads.weights` for its members."""
         backbone, mean = self.features.backbone, weights.mean(0)
-        width = backbone.width(self.features.recipe.image_size)
+        width = self.features.width
         layout = Layout(self.views, self.features.staged, self.widths, width, len(weights))
         net = Layered(backbone, layout, len(mean))
         own = {"centre": self.centre, "scale": self.scale, "spread": weights - mean}

@@ -7,16 +7,18 @@ __all__ = ['SHORT_LIST', 'SIZES', 'LARGE', 'MOST_TRAINING', 'MOST_HELD_OUT', 'MO
            'Screen']
 
 # %% ../../nbs/default/screen.ipynb #2ac8bfc1
+import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 
-from ..basics.progress import log
+from ..basics.progress import Stage, Whole, log
 from ..basics.splits import Indices, Split, subset
-from .budget import Budget
 from .features import Features
+from .prices import Prices
 from ..inference.heads import Splits, weigh
 from ..networks import batchnorm, dinov2
 from ..networks.backbones import DEFAULT, Backbone, open_backbone
@@ -64,36 +66,67 @@ def sample(labels: Indices, splits: Splits, seed: int) -> tuple[Indices, Splits]
 # %% ../../nbs/default/screen.ipynb #980925cc
 @dataclass
 class Screen:
-    """`passes` gives the forward passes that a candidate would still need if it won."""
+    """`chains` is the number that the user insists on, which the winner must leave time for."""
 
-    rows: Indices
-    splits: Splits
-    budget: Budget
-    passes: Callable[[Features], float]
+    prices: Prices
+    chains: int
+    progress: Whole
     scores: dict[str, float] = field(default_factory=dict)
     leader: Features | None = None
+    costliest: Features | None = None
+
+    def _finish(self, f: Features) -> float:
+        return self.prices.finishing(f, len(f.views)) + self.chains * self.prices.chain(f)
 
     def affords(self, candidate: Features) -> bool:
-        rivals = [each for each in (candidate, self.leader) if each]
-        finish = max(each.cost * self.passes(each) for each in rivals)
-        return len(self.rows) * candidate.cost + finish <= self.budget.left
+        finish = max(self._finish(each) for each in (candidate, self.leader) if each)
+        return self.prices.screening(candidate) + finish <= self.prices.budget.left
+
+    def _announce(self, candidate: Features) -> None:
+        """What follows depends on who wins, so it is known only by a bound."""
+        prices, price, last = self.prices, self.prices.screening(candidate), self.costliest
+        later = prices.budget.left - price
+        if last and not prices.budget.given:
+            later = min(later, 3 * prices.screening(last) + self._finish(last) + prices.chain(last))
+        later = max(later, prices.finishing(candidate, 1))
+        self.progress.begin(Stage("choosing", price, -(-len(prices.rows) // 32), later, True))
 
     def score(self, candidate: Features) -> None:
         """With nothing held out, the last candidate leads."""
-        if not self.splits:
+        rows, splits = self.prices.rows, self.prices.screen_splits
+        if not splits:
             self.leader = candidate
             return
-        blocks = candidate.read(self.rows, candidate.views[:1])
+        self._announce(candidate)
+        blocks = candidate.read(rows, candidate.views[:1])
         del blocks[PLAIN]
-        self.budget.spent += len(self.rows) * candidate.cost
-        nll = weigh(blocks, candidate.data.strata[self.rows], self.splits)[1]
+        nll = weigh(blocks, candidate.data.strata[rows], splits)[1]
+        self.prices.budget.settle(f"screening {candidate}", self.prices.screening(candidate))
         log.info(f"  {candidate}: NLL {nll:.3f}")
         if self.leader is None or nll < self.scores[str(self.leader)]:
             self.leader = candidate
         self.scores[str(candidate)] = nll
 
+    def _warn_if_short(self, cheapest: Features) -> None:
+        prices, budget = self.prices, self.prices.budget
+        least = budget.spent + prices.screening(cheapest) + prices.finishing(cheapest, 1)
+        if budget.given and least > budget.seconds:
+            warnings.warn(
+                f"time_budget={budget.seconds:g} cannot be kept: the least that this fit costs is "
+                f"about {math.ceil(least)} s, with {cheapest}. Going on with that. For less, train "
+                "on fewer images (n=) or lower image_size.",
+                stacklevel=2,
+            )
+
+    def _in_time(self, f: Features) -> Features:
+        """With as many views as a given budget has time for."""
+        views, budget = len(f.views), self.prices.budget
+        while budget.given and views > 1 and self.prices.finishing(f, views) > budget.left:
+            views -= 1
+        return f if views == len(f.views) else replace(f, most_views=views)
+
     def _larger(self, leader: Features) -> None:
-        sides = [min(p.open().size) for p in leader.data.subset(self.rows[:25]).pictures]
+        sides = [min(p.open().size) for p in leader.data.subset(self.prices.rows[:25]).pictures]
         if leader.recipe.image_size == SIZES[-1] and np.median(sides) >= LARGE:
             larger = replace(leader, recipe=replace(leader.recipe, image_size=LARGE))
             if _takes(larger.backbone, LARGE) and self.affords(larger):
@@ -105,19 +138,25 @@ class Screen:
         """`given` and `size` are the user's, and are not questioned."""
 
         def candidates(backbones: Iterable[Backbone]) -> list[Features]:
-            each = [like(b, px) for b in backbones for px in ([size] if size else sizes_for(b))]
-            return sorted(each, key=lambda candidate: candidate.cost)
+            opened = list(backbones)
+            self.prices.budget.settle(f"opening {[b.spec.name for b in opened]}", downloading=True)
+            each = [like(b, px) for b in opened for px in ([size] if size else sizes_for(b))]
+            each.sort(key=lambda candidate: candidate.cost)
+            self.prices.budget.settle(f"sizing {[b.spec.name for b in opened]}")
+            return each
 
-        tried = candidates([given] if given else short_list())
+        tried, judged = candidates([given] if given else short_list()), self.prices.screen_splits
         if not given and not (tried and self.affords(tried[0])):
             tried = candidates([open_backbone(DEFAULT)])
-        for candidate in tried:
-            if self.leader is None or self.affords(candidate):
-                self.score(candidate)
+        self._warn_if_short(tried[0])
+        self.costliest = tried[-1]
+        self.score(tried[0])
+        for candidate in takewhile(self.affords, tried[1:]):
+            self.score(candidate)
         assert self.leader is not None
-        if self.splits and size is None:
+        if judged and size is None:
             self._larger(self.leader)
-        adaptable = self.splits and batchnorm.is_in(self.leader.backbone.module)
-        if adaptable and self.affords(self.leader):
-            self.score(self.leader.adapted(self.rows))
-        return self.leader
+        self.costliest = self.leader
+        if judged and batchnorm.is_in(self.leader.backbone.module) and self.affords(self.leader):
+            self.score(self.leader.adapted(self.prices.rows))
+        return self._in_time(self.leader)

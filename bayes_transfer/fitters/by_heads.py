@@ -9,25 +9,28 @@ __all__ = ['MOST_NUMBERS', 'default_recipe', 'summary', 'HeadFitter']
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from .. import uncertainty
 from ..basics.checks import updated
-from ..basics.progress import log, track
+from ..basics.progress import Stage, Whole, as_a_whole, log, track
 from ..basics.splits import Indices
 from ..data.sets import ImageSet
 from ..default import trial
 from ..default.budget import Budget
 from ..default.features import Blocks, Features
+from ..default.prices import Prices
 from ..default.readout import Readout, ReadoutProblem
 from ..default.screen import Screen, sample, sizes_for
 from .fitter import Fit, Fitter, Outcome
 from ..inference.calibration import FEWEST_TO_CALIBRATE, Calibration
 from ..inference.heads import weigh
+from ..inference.probe import PENALTIES
 from ..networks import hardware
 from ..networks.backbones import Backbone
 from ..networks.layers import PLAIN, shrunk
@@ -48,13 +51,29 @@ def default_recipe(images: int) -> Recipe:
     return Recipe(steps=steps, samples=1, test_crop=None)
 
 
-def _worth_keeping(shares: dict[str, float], blocks: Blocks, rows: int) -> dict[str, float]:
-    """The largest shares, as many as memory allows. Small ones only add noise."""
-    kept, room, least = dict[str, float](), MOST_NUMBERS // rows, max(shares.values()) / 5
+def _worth_keeping(
+    shares: dict[str, float], blocks: Blocks, fits: Callable[[int], bool]
+) -> dict[str, float]:
+    """The largest shares whose total width `fits`. Small ones only add noise."""
+    kept, width, least = dict[str, float](), 0, max(shares.values()) / 5
     for name in sorted(shares, key=lambda name: -shares[name]):
-        if shares[name] > least and (blocks[name].shape[1] <= room or not kept):
-            kept[name], room = shares[name], room - blocks[name].shape[1]
-    return {name: share / sum(kept.values()) for name, share in kept.items()}
+        if shares[name] > least and fits(width + blocks[name].shape[1]):
+            kept[name], width = shares[name], width + blocks[name].shape[1]
+    return {name: share / sum(kept.values()) for name, share in kept.items()} or {"last": 1.0}
+
+
+def _room(f: Features, prices: Prices) -> Callable[[int], bool]:
+    """Whether heads of a width fit in memory and in the budget, and stay a small part of the fit.
+
+    Many classes get longer, since with them even a narrow head is slow.
+    """
+    rows = max(prices.images, (len(prices.splits) + 1) * prices.classes)
+    features = prices.features(f, len(f.views))
+    seconds = max(features / 5, 10 + prices.classes / 10)
+    if prices.budget.given:
+        seconds = min(seconds, prices.budget.left - features)
+    seconds = max(seconds - prices.heads(f.width), prices.heads(f.width))
+    return lambda width: width * rows <= MOST_NUMBERS and prices.heads(width) <= seconds
 
 
 def _in_memory(data: ImageSet, rows: Indices, size: int) -> ImageSet:
@@ -95,6 +114,7 @@ class HeadFitter(Fitter):
     prior: GaussianPrior | None
     settings: Mapping[str, Any]
     time_budget: float | None
+    spent: float = 0.0  # seconds of it, on reading the images
 
     def key(self) -> str:
         size, given = self.settings.get("image_size"), self.backbone
@@ -117,59 +137,87 @@ class HeadFitter(Fitter):
         scores = uncertainty.scores(uncertainty.tempered(probs, softening), labels)
         return Estimate(error=scores["error"], nll=scores["nll"], images=len(labels))
 
-    def _feature_passes(self, features: Features, sampled: int) -> float:
-        """Beyond the screen's own. A sample's features are not reused for the whole set."""
-        count = len(features.data)
-        return len(features.views) * (count + sampled * (sampled < count)) - sampled
-
-    def _screen(self, recipe: Recipe) -> tuple[Screen, Features]:
+    def _screen(self, recipe: Recipe, progress: Whole) -> tuple[Screen, Features]:
         data, machine = self.examples.images, hardware.choose(self.device, recipe.mixed_precision)
+        name = "" if self.time_budget is None else self.key()
+        before = self.spent + time.perf_counter() - self._started
+        budget = Budget(self.time_budget, len(data), machine, self.work, name)
+        budget.spent = budget.reading("before", lambda: before, 0.0)
         rows, splits = sample(data.strata, self.splits, self.seed)
+        budget.settle("sampling rows")
         data = _in_memory(data, rows, recipe.image_size) if splits else data
+        decoding = budget.settle("decoding") / len(rows)
+        prices = Prices(budget, len(data), len(data.classes), self.splits, rows, splits, decoding)
 
         def like(each: Backbone, pixels: int) -> Features:
             each.width(pixels)  # names the remedy if it cannot take this size
             return Features(each, replace(recipe, image_size=pixels), data, machine, self.work)
 
-        chains = self._insists * trial.passes(recipe, len(self.splits))
-        budget = Budget.of(self.time_budget, len(data), machine, self.work)
-        screen = Screen(rows, splits, budget, lambda f: self._feature_passes(f, len(rows)) + chains)
+        screen = Screen(prices, self._insists * trial.chains(len(self.splits)), progress)
         return screen, screen.choose(like, self.backbone, self.settings.get("image_size"))
 
-    def _readouts(self, features: Features, screen: Screen) -> dict[str, Readout]:
-        data, rows, shares = features.data, np.arange(len(features.data)), None
-        screen.budget.spent += features.cost * self._feature_passes(features, len(screen.rows))
+    def _chain_is_due(self, f: Features, prices: Prices, first: float = 0.0) -> bool:
+        """Whether the sampler will be tried, once `first` seconds more are spent."""
+        price, budget = trial.chains(len(self.splits)) * prices.chain(f), prices.budget
+        return bool(self.splits) and (
+            first + price <= budget.left or self._insists and not budget.given
+        )
+
+    def _blocks(self, f: Features, screen: Screen) -> tuple[Blocks, dict[str, float]]:
+        """The features of all the images, and the shares of those blocks that are worth keeping."""
+        prices, rows, views = screen.prices, np.arange(len(f.data)), len(f.views)
+        price, heads = prices.features(f, views), 4 * prices.heads(f.width)
+        later = heads + prices.chain(f) * self._chain_is_due(f, prices, price + heads)
+        sampled = len(prices.rows) < len(rows)
+        batches = views * (math.ceil(len(rows) / 32) + sampled * math.ceil(len(prices.rows) / 32))
+        screen.progress.begin(Stage("features", price, batches, later))
         if not self.splits:
-            blocks = features.read(rows, features.views[:1], [PLAIN])
-        else:
-            blocks = features.read(screen.rows, features.views)
-            offered = {name: block for name, block in blocks.items() if name != PLAIN}
-            shares = weigh(offered, data.strata[screen.rows], screen.splits)[0]
-            heads = (len(self.splits) + 1) * len(data.classes)
-            shares = _worth_keeping(shares, blocks, max(len(rows), heads))
-            if not np.array_equal(screen.rows, rows):
-                blocks = features.read(rows, features.views, [PLAIN, *shares])
-        found = {"probe": Readout(features, features.views[:1], blocks, {PLAIN: 1.0}, self.splits)}
+            return f.read(rows, f.views[:1], [PLAIN]), {}
+        blocks = f.read(prices.rows, f.views)
+        offered = {name: block for name, block in blocks.items() if name != PLAIN}
+        shares = weigh(offered, f.data.strata[prices.rows], prices.screen_splits)[0]
+        shares = _worth_keeping(shares, blocks, _room(f, prices))
+        if not np.array_equal(prices.rows, rows):
+            blocks = f.read(rows, f.views, [PLAIN, *shares])
+        prices.budget.settle("features", price)
+        return blocks, shares
+
+    def _readouts(self, f: Features, screen: Screen) -> dict[str, Readout]:
+        (blocks, shares), prices = self._blocks(f, screen), screen.prices
+        price = prices.heads(f.width) + prices.heads(sum(blocks[k].shape[1] for k in shares))
+        later = prices.chain(f) * self._chain_is_due(f, prices, price)
+        screen.progress.begin(Stage("heads", price, 2 * len(PENALTIES), later))
+        found = {"probe": Readout(f, f.views[:1], blocks, {PLAIN: 1.0}, self.splits)}
         if shares:
-            found["layers"] = Readout(features, features.views, blocks, shares, self.splits)
+            found["layers"] = Readout(f, f.views, blocks, shares, self.splits)
+        prices.budget.settle("heads", price)
         return found
 
-    def _sample(self, problem: ReadoutProblem, budget: Budget) -> trial.Won | str:
+    def _sample(self, problem: ReadoutProblem, screen: Screen) -> trial.Won | str:
         """The chains, or why there are none."""
         if not self.splits:
             return "not tried: no images could be held out to judge it"
-        cost = problem.readout.features.cost * trial.passes(problem.recipe, len(self.splits))
-        if cost > budget.left and (budget.given or not self._insists):
-            return f"not tried: it needs time_budget={budget.needed_for(cost):.0f} or so"
+        f, prices, number = problem.readout.features, screen.prices, count()
+        price, chains = prices.chain(f), trial.chains(len(self.splits))
+        if not self._chain_is_due(f, prices):
+            needed = prices.budget.needed_for(chains * price)
+            return f"not tried: it needs time_budget={needed:.0f} or so"
+
+        def starting() -> None:
+            """Most trials end with the first chain, so the others count only once it has led."""
+            later = max(chains - 1 - done, 0) if (done := next(number)) else 0
+            screen.progress.begin(Stage("sampling", price, f.recipe.steps, later * price))
+
         try:
-            won = trial.Trial(problem, self.prior).run(1.5 * cost <= budget.left)
+            warmer = 1.5 * chains * price <= prices.budget.left
+            won = trial.Trial(problem, self.prior, starting).run(warmer)
         except Diverged:
             return "diverged"
         return won or "did not beat the head alone"
 
-    def _predictor(self, problem: ReadoutProblem, budget: Budget, chosen: Chosen) -> Predictor:
+    def _predictor(self, problem: ReadoutProblem, screen: Screen, chosen: Chosen) -> Predictor:
         """Of the chains if they win, or else of the heads. `chosen` gains what was found."""
-        won, held_out = self._sample(problem, budget), problem.readout.heads.held_out
+        won, held_out = self._sample(problem, screen), problem.readout.heads.held_out
         if isinstance(won, str):
             predictor, chosen["sampling"] = (
                 Predictor([problem.readout.ensemble()], problem.hardware),
@@ -193,16 +241,20 @@ class HeadFitter(Fitter):
             warnings.warn(
                 f"The prior went unused (sampling: {sampling}), and the model is a head on the "
                 "frozen backbone. Pass inference='sghmc' to sample under it whatever it scores.",
-                stacklevel=4,
+                stacklevel=6,
             )
         return self.prior if sampling == "kept" else None
 
     def fit(self) -> Fit:
-        started = time.perf_counter()
+        self._started = time.perf_counter()
+        with as_a_whole("fitting") as progress:
+            return self._fit(progress)
+
+    def _fit(self, progress: Whole) -> Fit:
         recipe = updated(default_recipe(len(self.examples.images)), self.settings)
         splits, notes = self.examples.validation(recipe.val_fraction, self.seed)
         self.splits = [split for split in splits if len(split.val)]
-        screen, f = self._screen(recipe)
+        screen, f = self._screen(recipe, progress)
         readouts = self._readouts(f, screen)
         scored = {k: self._estimate(r.heads.held_out) for k, r in readouts.items() if self.splits}
         head = min(scored, key=lambda name: scored[name]["nll"], default="probe")
@@ -219,8 +271,8 @@ class HeadFitter(Fitter):
             estimates=scored,
             notes=notes,
         )
-        predictor = self._predictor(problem, screen.budget, chosen)
+        predictor = self._predictor(problem, screen, chosen)
         log.info(summary(f, chosen))
-        prior, seconds = self._used_prior(chosen["sampling"]), time.perf_counter() - started
+        prior, seconds = self._used_prior(chosen["sampling"]), time.perf_counter() - self._started
         outcome = Outcome(predictor, chosen, prior, len(splits[0].val), seconds)
         return self._finished(problem, outcome, {"method": "auto", "time_budget": self.time_budget})

@@ -59,6 +59,7 @@ class Fitter(ABC):
     seed: int = 0
     device: Any = "auto"
     work: Work = field(default_factory=Work)
+    digests: Sequence[str] = ()  # of the images, if they have been taken already
 
     @abstractmethod
     def key(self) -> str:
@@ -90,5 +91,7 @@ class Fitter(ABC):
             seconds=round(outcome.seconds, 1),
         )
         task, classes = problem.task, list(images.classes)
-        seen = Seen(images.pictures[0].decoding, images.reading, task.digests(images))
+        seen = Seen(
+            images.pictures[0].decoding, images.reading, self.digests or task.digests(images)
+        )
         return Fit(task, classes, record, backbone.spec, problem.recipe, outcome.predictor, seen)

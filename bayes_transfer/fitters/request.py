@@ -8,13 +8,15 @@ __all__ = ['OF_THE_PROBE', 'OF_THE_DEFAULT', 'Request']
 # %% ../../nbs/fitters/request.ipynb #6914b6bd
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..basics.checks import listing, number, one_of, updated
+from ..default.budget import Stopwatch
 from .by_chains import ChainFitter
 from .by_heads import HeadFitter
 from .fitter import Fitter
+from .leaks import without_leaks
 from ..networks.backbones import Backbone
 from ..prior import GaussianPrior
 from ..recipes.methods import METHODS, Approach, Method, Scale
@@ -41,6 +43,7 @@ class Request:
     given: Mapping[str, Any]  # fields of `Recipe`
     time_budget: float | None
     distributed: bool
+    watch: Stopwatch = field(default_factory=Stopwatch, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
         updated(self.task.recipe, self.settings)
@@ -123,7 +126,10 @@ class Request:
     def fitter(
         self, examples: Examples, backbone: Backbone | None, seed: int, device: Any, work: Work
     ) -> Fitter:
+        spent = self.watch.lap(downloading=True)
+        examples, digests = without_leaks(examples)
         shared: dict[str, Any] = {
+            "digests": digests,
             "examples": examples,
             "seed": seed,
             "device": device,
@@ -136,6 +142,7 @@ class Request:
                 prior=prior,
                 settings=settings,
                 time_budget=self.time_budget,
+                spent=spent + self.watch.lap(),
                 **shared,
             )
         recipe = updated(self.task.recipe_for(examples.train, backbone), settings)

@@ -1,0 +1,94 @@
+"""`make bench-budget`: whether `time_budget` is kept, and the share of a fit that its heads take.
+
+Run it on an idle machine, with the weights downloaded already. The images are synthetic, since
+only their number, size and classes matter here.
+"""
+
+import json
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+import bayes_transfer as bt
+from bayes_transfer.basics.checks import one_of
+from bayes_transfer.inference.heads import fit_heads, weigh
+from bayes_transfer.networks.backbones import DEFAULT
+from bayes_transfer.storage.files import write_text
+from bayes_transfer.training.records import versions
+
+FOLDER = Path("outputs/budget")
+
+
+class Case(NamedTuple):
+    images: int
+    classes: int
+    side: int
+    time_budget: float
+    pinned: bool  # to ResNet-18 at the images' own size
+
+
+CASES = {
+    "few_images": Case(200, 10, 160, 60, False),
+    "many_images": Case(20_000, 10, 32, 120, True),
+    "many_classes": Case(3000, 1000, 32, 90, True),
+    "too_short": Case(5000, 10, 32, 5, True),
+}
+
+
+def synthetic(case: Case) -> tuple[Any, Any]:
+    """A coarse pattern for each class, under each image's own coarse and fine noise."""
+    rng, labels = np.random.default_rng(0), np.arange(case.images) % case.classes
+    coarse = rng.integers(0, 60, (case.classes, 8, 8, 3), np.uint8)[labels]
+    coarse += rng.integers(0, 130, coarse.shape, np.uint8)
+    images = coarse.repeat(case.side // 8, 1).repeat(case.side // 8, 2)
+    return images + rng.integers(0, 60, images.shape, np.uint8), labels
+
+
+def timed(work: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
+    def wrapped(*arguments: Any) -> Any:
+        start, result = time.perf_counter(), work(*arguments)
+        times.append(time.perf_counter() - start)
+        return result
+
+    return wrapped
+
+
+def run(name: str) -> None:
+    case, heads, fit = CASES[name], list[float](), bt.fit
+    pins: dict[str, Any] = {"backbone": DEFAULT, "image_size": case.side} if case.pinned else {}
+    data = synthetic(case)
+    with (
+        patch("bayes_transfer.default.readout.fit_heads", timed(fit_heads, heads)),
+        patch("bayes_transfer.default.screen.weigh", timed(weigh, heads)),
+        patch("bayes_transfer.fitters.by_heads.weigh", timed(weigh, heads)),
+        warnings.catch_warnings(record=True) as told,
+    ):
+        start = time.perf_counter()
+        model = fit(data, time_budget=case.time_budget, **pins)
+        seconds = time.perf_counter() - start
+    record = case._asdict() | {"seconds": seconds, "heads_share": sum(heads) / seconds}
+    record["said"] = [str(w.message) for w in told if "time_budget" in str(w.message)]
+    record |= {"chosen": model.record["chosen"], "device": model.record["device"]}
+    record |= {"threads": torch.get_num_threads(), "versions": versions()}
+    write_text(FOLDER / f"{name}.json", json.dumps(record, indent=1) + "\n")
+    share = f"heads {record['heads_share']:.0%}"
+    print(name, f"{seconds:.0f} s of {case.time_budget:g},", share, *record["said"])
+
+
+if __name__ == "__main__":
+    names = sys.argv[1:] or list(CASES)
+    for name in names:
+        one_of("case", name, CASES)
+    if len(names) == 1:
+        run(names[0])
+    else:
+        for name in names:
+            subprocess.run([sys.executable, "-m", "benchmarks.budget", name], check=True)
