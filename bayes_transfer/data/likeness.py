@@ -89,8 +89,20 @@ def _apart(a: Tensor, b: Tensor, inside: Tensor) -> Tensor:
     return 1 - F.cosine_similarity((a * inside).flatten(1), (b * inside).flatten(1))
 
 
+def _burnt_alike(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Brightening turns highlights blank. So where it may have, blank as much of both images."""
+    burnt = torch.maximum(*((each > 0.96).sum((1, 2)) for each in (a, b)))
+    rows, pair = ((burnt > 0.05 * a[0].numel()).nonzero()[:, 0], (a.clone(), b.clone()))
+    for each in pair:
+        ordered = each[rows].flatten(1).sort(descending=True).values
+        top = ordered.gather(1, burnt[rows, None] - 1)
+        each[rows] = each[rows].minimum(top[..., None])
+    return pair
+
+
 def mismatch(a: Tensor, b: Tensor) -> Tensor:
     """For pairs of grey squares, with values from 0 to 1."""
+    a, b = _burnt_alike(a, b)
     still, detail = STILL.expand(len(a), 2, 3), _detail(a)
     busy = (a.diff(dim=1)[:, :, 1:].abs() + a.diff(dim=2)[:, 1:].abs() > 0.005).float()
     busy = busy.mean((1, 2)) > BUSY

@@ -26,15 +26,21 @@ from ..tasks.examples import Examples
 MOST_TESTED = 2000  # of a test set's images are looked at
 
 
-def _test_beside(train: ImageSet) -> tuple[list[str], list[Glance]]:
+def _test_beside(train: ImageSet) -> ImageSet | None:
+    own = Path(train.name)
+    beside = train.labels is not None and named.split_path(own.parent, "train") == own
+    if not beside or not (path := named.split_path(own.parent, "test")):
+        return None
+    test = named.open_images(path).decoded_by(train.pictures[0].decoding)
+    return test.subset(np.arange(0, len(test), 1 + len(test) // (MOST_TESTED + 1)))
+
+
+def _also_in_test(train: ImageSet, seen: list[Glance]) -> tuple[list[str], list[bool]]:
     """It was not asked for, so a test split that cannot be read stops nothing."""
-    with suppress(ValueError, OSError):
-        own = Path(train.name)
-        if train.labels is not None and named.split_path(own.parent, "train") == own:
-            if path := named.split_path(own.parent, "test"):
-                test = named.open_images(path).decoded_by(train.pictures[0].decoding)
-                test = test.subset(np.arange(0, len(test), 1 + len(test) // (MOST_TESTED + 1)))
-                return test.names, glances(test.pictures)
+    with suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):
+        if test := _test_beside(train):
+            own, tested = np.split(families(seen + glances(test.pictures)), [len(seen)])
+            return test.names, np.isin(tested, own).tolist()
     return [], []
 
 
@@ -58,7 +64,7 @@ def _warn_of_labels(images: ImageSet, family: Indices) -> None:
         ]
         warnings.warn(
             f"{len(odd)} images are copies or near copies of one with a different label "
-            f"({listing(pairs, 3)}). Correct the labels, unless so small a change decides the class.",
+            f"({listing(pairs, 3)}). Correct the labels, unless the change decides the class.",
             stacklevel=5,
         )
 
@@ -66,12 +72,10 @@ def _warn_of_labels(images: ImageSet, family: Indices) -> None:
 def without_leaks(examples: Examples) -> tuple[Examples, list[str]]:
     """Also gives what `task.digests` would, which saves decoding every image again."""
     train, images = examples.train, examples.images
-    seen, (tested, others) = glances(images.pictures), _test_beside(train)
-    family = families(seen + others)
-    own, held, test = np.split(family, [len(train), len(images)])
-    digests = [each.digest for each in seen]
-    _warn_of_labels(images, family[: len(images)])
-    _warn_of_crossing("test", tested, np.isin(test, family[: len(images)]).tolist())
+    family = families(seen := glances(images.pictures))
+    (own, held), digests = np.split(family, [len(train)]), [each.digest for each in seen]
+    _warn_of_labels(images, family)
+    _warn_of_crossing("test", *_also_in_test(train, seen))
     if examples.val is not None:
         told = np.isin(digests[len(train) :], digests[: len(train)]) & (train.labels is not None)
         _warn_of_crossing("validation", examples.val.names, (np.isin(held, own) & ~told).tolist())
