@@ -75,12 +75,12 @@ def run(name: str) -> None:
         model = fit(data, time_budget=case.time_budget, **pins)
         seconds = time.perf_counter() - start
     record = case._asdict() | {"seconds": seconds, "heads_share": sum(heads) / seconds}
-    record["said"] = [str(w.message) for w in told if "time_budget" in str(w.message)]
+    record["said"] = said = [str(w.message) for w in told if "time_budget" in str(w.message)]
     record |= {"chosen": model.record["chosen"], "device": model.record["device"]}
     record |= {"threads": torch.get_num_threads(), "versions": versions()}
     write_text(FOLDER / f"{name}.json", json.dumps(record, indent=1) + "\n")
     share = f"heads {record['heads_share']:.0%}"
-    print(name, f"{seconds:.0f} s of {case.time_budget:g},", share, *record["said"])
+    print(name, f"{seconds:.0f} s of {case.time_budget:g},", share, *said)
 
 
 if __name__ == "__main__":
