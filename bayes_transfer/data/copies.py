@@ -86,7 +86,7 @@ def _measured(greys: Tensor, tints: Tensor) -> tuple[Tensor, Tensor]:
     others, ways = nearest(greys, min(NEIGHBOURS, len(greys) - 1))
     found = torch.full(others.shape, torch.nan)
     patience = min(max(4000 // len(greys), 2), 6)
-    for rank in track(range(others.shape[1]), others.shape[1], "comparing images"):
+    for rank in range(others.shape[1]):
         unsettled = ((found > LIMIT).sum(1) < patience).nonzero()[:, 0]
         for rows in unsettled.split(256) if len(unsettled) else ():
             own, partners = greys[rows], others[rows, rank]
