@@ -6,7 +6,7 @@ export JUPYTER_PREFER_ENV_PATH := 1
 PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
-	tables check-gpu bench bench-quality bench-default
+	tables check-gpu bench bench-quality bench-default bench-budget
 
 install: .venv/notebooks.stamp
 
@@ -81,6 +81,9 @@ bench-quality: install
 
 tables: install
 	$(BIN)/python -m benchmarks.pages
+
+bench-budget: install
+	$(BIN)/python -m benchmarks.budget $(ONLY)
 
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)

@@ -12,7 +12,6 @@ from typing import Any
 from . import uncertainty
 from .basics.splits import Indices
 from .data.copies import among, pixel_digests  # noqa: F401
-from .data.named import open_images
 from .data.sets import ImageSet
 from .inference.calibration import FEWEST_TO_CALIBRATE, Calibration  # noqa: F401
 from .models.held_out import held_out, warn_if_trained_on
@@ -29,7 +28,7 @@ class Classifier(Model):
 
     def predict(self, data: Any, *, skip_unreadable: bool = False) -> Predictions:
         """The samples' averaged probabilities for each image, calibrated if the model is."""
-        images = self._as_trained(open_images(data), skip_unreadable)
+        images = self._as_trained(self._images(data), skip_unreadable)
         return predict_classes(self._fit.predictor, self._fit.recipe, self.classes, images)
 
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, float]:

@@ -264,7 +264,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             write_text(Path(arguments.out), text)
         elif text:
-            sys.stdout.write(text)
+            from bayes_transfer.storage.files import legible
+
+            sys.stdout.write(legible(text))
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)
         return 130

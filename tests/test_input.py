@@ -20,6 +20,7 @@ from PIL import Image
 import bayes_transfer as bt
 from bayes_transfer.basics import splits
 from bayes_transfer.data import augment, sets
+from bayes_transfer.data.batches import Draw
 from bayes_transfer.data.named import has_validation, open_images
 from bayes_transfer.data.pictures import Picture
 from bayes_transfer.recipes.recipe import Recipe, augmentation
@@ -262,9 +263,9 @@ def test_augment_turns_off_crops_and_adds_quarter_turns():
         r = Recipe(**augmentation(augment_))
         data = sets.from_arrays("x", [pixels], [0])
         crops = augment.Crops(1, 14, r.crop_area, r.flip, r.rotate)
-        gathered = crops.gather(data, np.zeros(40, int), np.random.default_rng(0))
+        draw = Draw(data.subset(np.zeros(40, int)), np.random.default_rng(0))
         assert data.pictures[0].centre(14, r.test_crop)[0, 0, 0] == 255
-        found = crops.finish(gathered, torch.device("cpu")).pixels[:, 0, ::13, ::13].flatten(1)
+        found = crops(draw, torch.device("cpu")).pixels[:, 0, ::13, ::13].flatten(1)
         assert torch.equal((found > 200).sum(1), torch.ones(40, dtype=torch.long))
         return set(found.argmax(1).tolist())
 

@@ -48,10 +48,9 @@ def turned(matrices: Tensor, rng: np.random.Generator) -> Tensor:
 # %% ../../nbs/data/augment.ipynb #0fb8fc66
 def cut(canvases: Tensor, matrices: Tensor, size: int) -> Tensor:
     """The crops as floats from 0 to 255."""
-    with torch.autocast(canvases.device.type, enabled=False):  # coordinates need float32
-        grid = F.affine_grid(matrices, [len(canvases), 3, size, size], align_corners=False)
-        mode = "bilinear" if canvases.is_mps else "bicubic"  # MPS may lack the second
-        return F.grid_sample(canvases.float(), grid, mode, "reflection", False).clamp_(0, 255)
+    grid = F.affine_grid(matrices, [len(canvases), 3, size, size], align_corners=False)
+    mode = "bilinear" if canvases.is_mps else "bicubic"  # MPS may lack the second
+    return F.grid_sample(canvases.float(), grid, mode, "reflection", False).clamp_(0, 255)
 
 
 def resized(images: Sequence[Tensor], side: int) -> Tensor:

@@ -42,13 +42,12 @@ _ENCODINGS = "utf_8 utf_16 utf_32 cp1252 cp1251 cp932 cp949 gb18030 big5".split(
 
 
 def _lines(path: Path) -> list[str]:
-    detector = library("charset_normalizer", "charset-normalizer", "Reading a class list")
-    if (text := detector.from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS).best()) is None:
-        raise ValueError(f"{path} is not text. Save it in UTF-8, with a class on each line.")
-    lines = [line.strip() for line in str(text).splitlines() if line.strip()]
-    if not text.encoding.startswith("utf"):
+    dammit = library("bs4", "beautifulsoup4", "Reading a class list").UnicodeDammit
+    text = dammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])
+    lines = [line.strip() for line in text.unicode_markup.splitlines() if line.strip()]
+    if not (encoding := text.original_encoding or "utf-8").startswith("utf"):
         warnings.warn(
-            f"{path} is not UTF-8, and was read as {text.encoding}: {listing(lines, 10)}. If that "
+            f"{path} is not UTF-8, and was read as {encoding}: {listing(lines, 10)}. If that "
             "is wrong, save it as UTF-8.",
             stacklevel=2,
         )

@@ -80,7 +80,8 @@ def _from_file(path: Path) -> Raw:
             return _from_heif(path)
     with Image.open(path) as image:
         deep.check_size(image.width * image.height)
-        return _from_image(ImageOps.exif_transpose(image))
+        ImageOps.exif_transpose(image, in_place=True)  # this loads it too
+        return _from_image(image)
 
 
 def _to_rgb(raw: Raw, decoding: Decoding) -> Image.Image:
@@ -90,7 +91,7 @@ def _to_rgb(raw: Raw, decoding: Decoding) -> Image.Image:
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 # %% ../../nbs/data/pictures.ipynb #c6c6a2bf
 @dataclass(frozen=True, eq=False)

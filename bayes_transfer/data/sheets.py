@@ -9,7 +9,6 @@ __all__ = ['SUFFIXES', 'MOST_BYTES', 'TOP', 'Row', 'Grid', 'Sheet', 'frame_sheet
 import csv
 import io
 import json
-import math
 import zipfile
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -17,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
-from charset_normalizer import from_bytes
 
+from ..basics.checks import library
 from . import sets
 from .columns import TableOptions
 
@@ -45,11 +44,6 @@ def _first(grid: Grid, count: int | None) -> Grid:
     return grid[:count]
 
 # %% ../../nbs/data/sheets.ipynb #feb6b634
-_UNICODE = ["utf_8", "utf_16", "utf_32"]
-_WINDOWS = ["cp1252", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5"]
-_HEAD_START = {"utf_8": math.inf, "cp1252": 0.2}
-
-
 def _text(path: Path, options: TableOptions) -> tuple[str, str | None]:
     """The text, and the encoding if that is in doubt."""
     advice = "Save it as CSV in UTF-8, or pass the right encoding= (--encoding)."
@@ -59,14 +53,10 @@ def _text(path: Path, options: TableOptions) -> tuple[str, str | None]:
         except UnicodeError as error:
             raise ValueError(f"{path} is not in {options.encoding} ({error}). {advice}") from None
     known = options.remembered.get("encoding")
-    likely = _UNICODE + ([known] if known else _WINDOWS)
-    scored = from_bytes(
-        path.read_bytes(), cp_isolation=likely, threshold=math.inf, preemptive_behaviour=False
-    )
-    found = min(scored, key=lambda m: m.chaos - _HEAD_START.get(m.encoding, 0), default=None)
-    if found is None:
-        raise ValueError(f"{path} is not text in a usual encoding. {advice}")
-    return str(found), None if known or found.encoding == "utf_8" else found.encoding
+    dammit = library("bs4", "beautifulsoup4", "Reading a table").UnicodeDammit
+    found = dammit(path.read_bytes(), user_encodings=["utf-8", known or "cp1252"])
+    used = found.original_encoding or "utf-8"
+    return found.unicode_markup, None if known or used == "utf-8" else used
 
 
 def _separated(path: Path, lines: list[str], separator: str, count: int | None) -> Grid:

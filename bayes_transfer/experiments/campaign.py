@@ -79,7 +79,9 @@ class Campaign:
     def missing(self) -> list[Job]:
         def done(job: Job, key: str) -> bool:
             weights = (files.cache_root() / "runs" / key / INDEX).exists()
-            return bool(self._record(key)) and (weights or not job["keep_weights"])
+            return bool(self._record(key)) and (
+                weights or not (job["keep_weights"] and job.variants)
+            )
 
         return [job for job, keys in self.keys.items() if not all(done(job, key) for key in keys)]
 

@@ -131,7 +131,7 @@ class Study:
         self.backbone = open_backbone(
             backbone or (None if given else self.preset.backbone), prior=given
         )
-        self.backbone.under(given)
+        self.backbone.under(given := given and given.named_like(self.backbone.module))
         self.priors = Priors(
             self.backbone,
             images,

@@ -20,6 +20,7 @@ from .. import uncertainty
 from ..basics.checks import updated
 from ..basics.progress import Stage, Whole, as_a_whole, log, track
 from ..basics.splits import Indices
+from ..data.plausible import imbalance
 from ..data.sets import ImageSet
 from ..default import trial
 from ..default.budget import Budget
@@ -103,6 +104,8 @@ def summary(features: Features, chosen: Chosen) -> str:
         both = estimates["model"], estimates["probe"]
         ours, probe = (f"error {e['error']:.1%}, NLL {e['nll']:.3f}" for e in both)
         lines["cross-validated"] = f"{ours} (the probe: {probe})"
+        if imbalance(features.data):
+            lines["balanced error"] = f"{estimates['model']['mean_class_error']:.1%}"
     return "\n".join([f"Chose {features}", *(f"  {name}: {text}" for name, text in lines.items())])
 
 # %% ../../nbs/fitters/by_heads.ipynb #b651e439
@@ -135,7 +138,10 @@ class HeadFitter(Fitter):
         probs, labels = self._pooled(held_out)
         softening = uncertainty.fit_temperature(probs, labels, cautious=True)
         scores = uncertainty.scores(uncertainty.tempered(probs, softening), labels)
-        return Estimate(error=scores["error"], nll=scores["nll"], images=len(labels))
+        error, balanced = scores["error"], scores["mean_class_error"]
+        return Estimate(
+            error=error, mean_class_error=balanced, nll=scores["nll"], images=len(labels)
+        )
 
     def _screen(self, recipe: Recipe, progress: Whole) -> tuple[Screen, Features]:
         data, machine = self.examples.images, hardware.choose(self.device, recipe.mixed_precision)

@@ -136,6 +136,7 @@ class Request:
             "work": work,
         }
         settings, prior = self.settings, self.prior
+        prior = prior.named_like(backbone.module) if prior and backbone else prior
         if backbone is None or not self.pinned:
             return HeadFitter(
                 backbone=backbone,

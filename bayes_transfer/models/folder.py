@@ -8,7 +8,6 @@ __all__ = ['INDEX', 'model_folder', 'write_model', 'read_index', 'holds', 'read_
 # %% ../../nbs/models/folder.ipynb #860f5895
 import hashlib
 import re
-import uuid
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -29,6 +28,7 @@ from bayes_transfer.storage.files import (
     PathLike,
     damaged,
     read_record,
+    scratch,
     writable_folder,
     write_record,
     write_tensors,
@@ -54,8 +54,9 @@ def model_folder(path: PathLike) -> Path:
 
 
 def _write_sample(folder: Path, sample: nn.Module) -> str:
-    write_tensors(unnamed := folder / f".{uuid.uuid4().hex}.safetensors", sample.state_dict())
-    return unnamed.replace(folder / _name_for(unnamed)).name
+    with scratch(folder) as own:
+        write_tensors(unnamed := own / "new.safetensors", sample.state_dict())
+        return unnamed.replace(folder / _name_for(unnamed)).name
 
 
 def write_model(path: PathLike, fit: Fit) -> None:

@@ -44,9 +44,9 @@ class DeepLab(Network):
 # %% ../../nbs/networks/deeplab.ipynb #2082b5aa
 def deeplab(backbone: Backbone, classes: int, rates: Sequence[int] = RATES) -> DeepLab:
     """The backbone's weights under a new decoder."""
-    if backbone.spec.architecture not in ENCODERS:
+    if backbone.spec.architecture not in ENCODERS or backbone.spec.options:
         raise ValueError(
-            f"Segmentation needs a ResNet ({', '.join(ENCODERS)}), not {backbone.spec.name}."
+            f"Segmentation needs a plain ResNet ({', '.join(ENCODERS)}), not {backbone.spec.name}."
         )
     smp = library("segmentation_models_pytorch", "segmentation-models-pytorch", "Segmentation")
     model = smp.DeepLabV3Plus(

@@ -30,7 +30,7 @@ from ..networks.predictor import Predictor
 from ..prior import GaussianPrior
 from ..recipes.recipe import Recipe
 from .task import Task
-from ..uncertainty import fit_temperature, nll
+from ..uncertainty import fit_temperature, nll, tempered
 
 # %% ../../nbs/tasks/classes.ipynb #f5c380ab
 MOST_CLASSES = 25_000
@@ -98,17 +98,18 @@ class Classes(Task):
         return backbone.network(nn.Linear(backbone.width(recipe.image_size), outputs))
 
     def augmenter(self, images: ImageSet, recipe: Recipe) -> Crops:
-        return Crops(len(images), recipe.image_size, recipe.crop_area, recipe.flip, recipe.rotate)
+        size, exact = recipe.image_size, recipe.exact_crops
+        return Crops(len(images), size, recipe.crop_area, recipe.flip, recipe.rotate, exact)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets)
 
     def scores(self, predictor: Predictor, images: ImageSet, recipe: Recipe) -> dict[str, float]:
-        probs = torch.cat(
-            [batch.probs for batch in predictor.over(images.pictures, recipe)]
-        ).numpy()
-        labels = images.strata
-        return {"nll": nll(probs, labels), "softmax_temperature": fit_temperature(probs, labels)}
+        found = predictor.over(images.pictures, recipe)
+        probs, labels = torch.cat([batch.probs for batch in found]).numpy(), images.strata
+        softening = fit_temperature(probs, labels)
+        scaled = nll(tempered(probs, softening), labels)
+        return {"nll": nll(probs, labels), "softmax_temperature": softening, "scaled_nll": scaled}
 
     def auto_scale(self, prior: GaussianPrior) -> str:
         return "elbo" if prior.info.get("method") == "isotropic" else "marglik"

@@ -80,7 +80,8 @@ def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
 
 # %% ../../nbs/tasks/masks.ipynb #32b61bff
 class Masks(Task):
-    name, has_probe, unused_settings = "segmentation", False, ("crop_area", "test_crop", "head")
+    name, has_probe = "segmentation", False
+    unused_settings = ("crop_area", "test_crop", "head", "exact_crops", "search_by")
     identity = (RATES,)
     recipe = Recipe(
         steps=200,

@@ -18,6 +18,7 @@ Searches = dict[str, list[list[float | None]]]  # each value tried, with its val
 
 class Estimate(TypedDict):
     error: float
+    mean_class_error: float
     nll: float
     images: int
 
