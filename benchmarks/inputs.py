@@ -1,8 +1,8 @@
 """The processor time that one training batch of the `paper` preset leaves to the host.
 
-The device is a stand-in that computes nothing: each call returns at once, with the empty result that
-it had in a rehearsal. So what is timed is decoding, and the calls that would launch kernels. Pinning
-memory, one more copy of the pixels, is left out.
+The device is a stand-in that computes nothing: each call returns at once, with the empty result
+that it had in a rehearsal. So what is timed is decoding, and the calls that would launch kernels.
+Pinning memory, one more copy of the pixels, is left out.
 """
 
 import tempfile
@@ -43,7 +43,7 @@ class _Rehearsed(TorchDispatchMode):
     """torch's `meta` kernels are written in Python, and slower than launching a real one."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.results: list[Any] = []
         self.place = 0
 

@@ -14,6 +14,7 @@ import pandas as pd
 
 from bayes_transfer.reports.tables import markdown
 from benchmarks import quality
+from benchmarks.tasks import TASKS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
@@ -70,7 +71,7 @@ def _figures(*names: str) -> pd.DataFrame:
 
 
 def _quality(table: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
-    return table(quality.results(KEPT / "quality", list(quality.TASKS)))
+    return table(quality.results(KEPT / "quality", list(TASKS)))
 
 
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {

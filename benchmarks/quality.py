@@ -1,4 +1,4 @@
-"""`make bench-quality`: the default against a probe and short fine-tuning, on one backbone and image size.
+"""`make bench-quality`: the default against a probe and short fine-tuning, on one backbone.
 
 Each task and seed leaves a record in outputs/quality, and is not run again while that is there.
 Several processes can share the work. Times are processor seconds, so that sharing leaves them be.

@@ -38,7 +38,6 @@ class ClassList(NamedTuple):
 
 # %% ../../nbs/data/class_lists.ipynb #5fd06b2a
 # A short list gives a guess little to go on, so it chooses among what Windows editors write.
-_ENCODINGS = "utf_8 utf_16 utf_32 cp1252 cp1251 cp932 cp949 gb18030 big5".split()
 
 
 def _lines(path: Path) -> list[str]:
