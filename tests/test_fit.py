@@ -304,3 +304,15 @@ def test_subsets_are_seeded_nested_and_even():
         assert len(set(rows)) == n and set(rows) < set(splits.subset(labels, n + 1, 7))
         assert np.ptp(np.bincount(labels[rows], minlength=4)[[0, 1, 3]]) <= 1
     assert set(splits.subset(labels, 20, 7)) != set(splits.subset(labels, 20, 8))
+
+
+def test_a_chain_follows_its_schedule_and_each_group_has_its_prior(photos):
+    problem = problem_for(photos, TinyNet(), steps=8, samples=2, head_lr_factor=5.0)
+    problem.head_precision = 6.0
+    chain = Chain(problem, np.arange(12), Point(0.01, 1e-3, None, "sghmc", 0.1))
+    body, head = chain.optimizer.param_groups
+    assert (body["weight_decay"], head["weight_decay"], body["num_data"]) == (1e-3, 0.5, 12)
+    seen = [(body["lr"], head["lr"], body["temperature"]) for _ in chain.steps()]
+    cosine = (1 + np.cos(np.pi * np.arange(4) / 4)) / 2
+    wanted = np.transpose([0.01 * cosine, 0.05 * cosine, [0, 0, 0.1, 0.1]])
+    np.testing.assert_allclose(seen, np.tile(wanted, (2, 1)))

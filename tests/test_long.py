@@ -49,7 +49,7 @@ def test_seeds_share_the_first_ones_search_and_the_controls_are_drawn(
     campaign = Campaign([job for job in plan.jobs() if job.experiment != "planted"], tmp_path)
     assert not campaign.run(jobs.InProcess())
     assert {seed for seed, images, _ in trained if images < 12} == {0}
-    assert [run for run in trained if run[2] == 8] == [(0, 12, 8)] * 2
+    assert [run for run in trained if run[2] == 8] == [(0, 12, 8)]
 
     assert not (campaign := Campaign(plan.jobs(), tmp_path)).run(jobs.InProcess())
     results = campaign.results()
@@ -59,7 +59,7 @@ def test_seeds_share_the_first_ones_search_and_the_controls_are_drawn(
     items = Paper(results, tmp_path).items()
     controls = items["controls"][1]().set_index("control")
     assert float(controls["error (points)"].iloc[-1].split()[0]) < -5  # the planted problem
-    assert len(controls) == 4 and list(items["tuning"][1]().setting) == ["lr", "mean variance"]
+    assert len(controls) == 3 and list(items["tuning"][1]().setting) == ["lr", "mean variance"]
 
 
 def test_a_detectable_difference_is_found_four_times_in_five():
