@@ -39,6 +39,11 @@ def _scores(folder: str, *metrics: str) -> pd.DataFrame:
     return _formatted(pd.read_csv(KEPT / folder / "results.csv")[["method", *metrics]])
 
 
+def _voc() -> pd.DataFrame:
+    rows = pd.read_csv(OUTPUTS / "small" / "results.csv").query("experiment == 'segmentation'")
+    return _formatted(rows[["method", "miou", "pixel_accuracy", "nll", "ece"]])
+
+
 def _rescalings() -> pd.DataFrame:
     rows = pd.read_csv(OUTPUTS / "small" / "results.csv").query("experiment == 'rescalings'")
     groups = rows.groupby(["dataset", "rescaling"], sort=False)
@@ -80,7 +85,7 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     **{name: partial(_figures, name) for name in ("inputs", "scaling", "memory", "run")},
     "update": partial(_figures, "update", "step"),
     "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),
-    "camvid": partial(_scores, "camvid", "miou", "pixel_accuracy", "nll", "ece"),
+    "voc": _voc,
     "rescalings": _rescalings,
     "unpinned": _unpinned,
     "uncertainty": _uncertainty,

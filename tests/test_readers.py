@@ -390,9 +390,10 @@ def test_heic_comes_upright_and_leaves_pillow_alone(tmp_path):
     exif[0x0112] = 6
     turned = pillow_heif.from_pillow(image.rotate(90, expand=True))
     turned.save(tmp_path / "photo", quality=95, exif=exif.tobytes())
+    registered = "HEIF" in Image.OPEN
     (picture,) = open_images(tmp_path).pictures
     assert np.abs(np.array(picture.open(), int) - np.array(image)).mean() < 3
-    assert "HEIF" not in Image.OPEN
+    assert ("HEIF" in Image.OPEN) == registered  # other libraries may have done it
 
 
 @pytest.mark.parametrize(

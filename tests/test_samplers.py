@@ -412,3 +412,14 @@ def test_schedules_follow_torchs():
             optimizer.step()
             theirs.step()
     assert [Schedule("cyclical", 8, 2).noisy(i) for i in range(8)] == [False, False, True, True] * 2
+
+
+@pytest.mark.parametrize(("temperature", "power"), [(0, 1), (1e-30, 0.5)])
+def test_the_velocity_follows_the_rate_and_under_noise_its_root(temperature, power):
+    w = nn.Parameter(torch.zeros(1))
+    optimizer = bt.SGHMC([("w", w)], lr=0.1, num_data=1, temperature=temperature)
+    w.grad = torch.ones(1)
+    optimizer.step()
+    optimizer.param_groups[0]["lr"], w.grad = 0.025, torch.zeros(1)
+    optimizer.step()
+    assert w.item() == pytest.approx(-0.1 * (1 + 0.9 * 0.25**power))

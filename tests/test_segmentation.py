@@ -125,12 +125,10 @@ def test_samples(samples, name, count, classes):
 
 
 def test_image_and_mask_are_augmented_together():
-    image, mask, rng = (
-        Image.fromarray(COLOURS[scene(0)]),
-        Image.fromarray(scene(0)),
-        np.random.default_rng(0),
-    )
-    crops = [random_crop(image, mask, Recipe(image_size=48, zoom=2.0), rng) for _ in range(50)]
+    (image, mask), rng = map(torch.from_numpy, stripes(0)), np.random.default_rng(0)
+    recipe = Recipe(image_size=48, zoom=2.0, rotate=True)
+    batches = [random_crop(image, mask, recipe, rng) for _ in range(50)]
+    crops = [(x[0].permute(1, 2, 0).numpy(), y[0].numpy()) for x, y in batches]
     for pixels, classes in crops:
         seen = np.abs(pixels[..., None, :].astype(int) - COLOURS).sum(-1).argmin(-1)
         assert (seen == classes)[classes != IGNORED].mean() > 0.9  # edges are blended
@@ -182,8 +180,8 @@ def test_fit_with_a_classification_prior_then_save_load_and_predict(tmp_path, re
         cycle_steps=2,
         rank=1,
     )
-    options = {"image_size": 32, "batch_size": 4, "steps": 40, "chains": 1, "batchnorm": "train"}
-    options |= {"lr": 0.02, "head_lr_factor": 5}
+    options = {"image_size": 48, "batch_size": 4, "steps": 40, "chains": 1, "batchnorm": "train"}
+    options |= {"lr": 0.02, "head_lr_factor": 5, "zoom": 1.1}  # crops like the whole images
     root = write_stripes(tmp_path / "data", palette)
     model = bt.fit(
         root,
@@ -195,7 +193,7 @@ def test_fit_with_a_classification_prior_then_save_load_and_predict(tmp_path, re
         **options,
     )
     loaded = bt.load(tmp_path / "m")
-    assert loaded.evaluate(root) == model.evaluate(root) and model.evaluate(root)["miou"] > 0.5
+    assert loaded.evaluate(root) == model.evaluate(root) and model.evaluate(root)["miou"] > 0.8
     found = loaded.predict(root)
     assert (
         [m.shape for m in found.masks]

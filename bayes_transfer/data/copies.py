@@ -116,7 +116,10 @@ def _near_pairs(seen: Sequence[Glance]) -> Indices:
 
 # %% ../../nbs/data/copies.ipynb #7c20d10b
 def _connected(pairs: Indices, count: int) -> Indices:
-    graph = coo_array((np.ones(pairs.shape[1]), tuple(pairs)), shape=(count, count))
+    # SciPy 1.11 gives nonsense for 64-bit indices.
+    graph = coo_array(
+        (np.ones(pairs.shape[1]), tuple(pairs.astype(np.int32))), shape=(count, count)
+    )
     return np.asarray(connected_components(graph, directed=False)[1], np.int64)
 
 
