@@ -45,7 +45,7 @@ def small_timm(tmp_path_factory):
     torch.manual_seed(0)
     folder = tmp_path_factory.mktemp("timm")
     timm.models._hub.save_for_hf(
-        timm.create_model("test_resnet", num_classes=3), folder, safe_serialization=True
+        timm.create_model("test_resnet", num_classes=3), folder, safe_serialization=False
     )
     return f"local-dir:{folder}"
 

@@ -98,7 +98,9 @@ def test_of_two_backbones_one_is_named_and_either_can_be_chosen(tmp_path, first,
 )
 def test_model_args_are_saved_with_the_model(tmp_path, name, changes):
     net, data = timm.create_model(name, **changes), colour_images(3, 0)
-    timm.models._hub.save_for_hf(net, tmp_path / "hub", model_args=changes, safe_serialization=True)
+    timm.models._hub.save_for_hf(
+        net, tmp_path / "hub", model_args=changes, safe_serialization=False
+    )
     backbone = open_backbone(f"local-dir:{tmp_path / 'hub'}")
     shutil.rmtree(tmp_path / "hub")
     model = bt.fit(data, backbone=backbone, method="probe", image_size=32, out=tmp_path / "m")

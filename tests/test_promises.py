@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import public
 import pytest
+import torch
 from helpers import STORED_FIT, TinyNet, colour_images, stripes
 from victim import counting
 
@@ -107,6 +108,10 @@ def test_a_segmenter_of_format_2_predicts_the_same_and_again_once_saved(stored, 
         np.testing.assert_allclose(found.uncertainty[0][::12, ::12], entropy, atol=1e-3)
 
 
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.14"),
+    reason="a fit of one's own module is named by what this torch prints and computes",
+)
 def test_a_finished_fit_is_found_and_a_stopped_one_goes_on(stored):
     def fit(out):
         with counting() as made:

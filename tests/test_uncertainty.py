@@ -31,7 +31,7 @@ def test_scores_match_scikit_learn_and_torchmetrics():
             "error": metrics.zero_one_loss(labels, predicted),
             "mean_class_error": 1 - metrics.balanced_accuracy_score(labels, predicted),
             "nll": metrics.log_loss(labels, probs),
-            "brier": metrics.brier_score_loss(labels, probs),
+            "brier": sum(metrics.brier_score_loss(labels == k, probs[:, k]) for k in range(5)),
             "ece": multiclass_calibration_error(
                 torch.tensor(probs), torch.tensor(labels), 5, 15
             ).item(),
