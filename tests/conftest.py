@@ -60,3 +60,14 @@ def resnet18(tmp_path_factory):
     path = tmp_path_factory.mktemp("resnet") / "resnet18.pt"
     torch.save(torchvision.models.resnet18(num_classes=3).state_dict(), path)
     return path
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A name that is not UTF-8 reaches the captured log, which xdist could not send as it is."""
+    report = yield
+    report.sections = [
+        (title, text.encode("utf-8", "backslashreplace").decode())
+        for title, text in report.sections
+    ]
+    return report
