@@ -11,7 +11,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -73,7 +73,8 @@ class Store:
         device: torch.device,
     ) -> list[Decoded]:
         new = [picture for picture in dict.fromkeys(pictures) if picture not in self._kept]
-        fresh = dict(zip(new, in_threads(decode, new, _threads(device)), strict=True))
+        decoded = in_threads(decode, new, _threads(device)) if new else ()
+        fresh = dict(zip(new, decoded, strict=True))
         for picture, each in fresh.items():
             self.room -= each.pixels.nbytes + (0 if each.mask is None else each.mask.nbytes)
             if self.room >= 0:
@@ -81,6 +82,7 @@ class Store:
         return [self._kept.get(picture) or fresh[picture] for picture in pictures]
 
 
+@cache
 def _threads(device: torch.device) -> int | None:
     """Beside an accelerator the cores are idle. `torchrun`'s processes share them."""
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

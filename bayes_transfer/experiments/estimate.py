@@ -113,13 +113,15 @@ def _cost(job: Job) -> dict[str, object]:
         (recipe.chains if m.many_chains else 1) * (recipe.samples if m.samples else 1)
         for m in methods
     )
+    finals = count_runs(job.variants, preset, searches=False)
+    steps = finals * stretch * recipe.steps + (runs - finals) * preset.steps_to_search(job.n)
     tested = samples * TEST_IMAGES.get(dataset, 0) / recipe.batch_size
     return {
         "experiment": job.experiment,
         "jobs": 1,
         "models": len(job.variants),
         "training runs": runs,
-        "hours": (runs * stretch * recipe.steps + tested / 3) * step / 3600,
+        "hours": (steps + tested / 3) * step / 3600,
         "GB if weights are kept": samples * weights / 1e9,
         # Its samples, a checkpoint (the weights and their momentum), and a prior.
         "GB while a job runs": (samples + 2 + preset.source.rank + 2) * weights / 1e9,

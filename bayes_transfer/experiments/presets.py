@@ -34,6 +34,7 @@ class Preset:
     checkpoint_every: float = 30
     needs_source: bool = False  # or else a prior may be learned on the task's own images
     tuned_once: bool = False  # every seed takes the settings that the first chose
+    search_steps: int | None = None  # of a search's runs, where the final ones take more
     epochs: int | None = None  # fewer steps than the recipe's, where this many epochs take fewer
 
     def recipe_at(self, n: int | None) -> Recipe:
@@ -41,6 +42,10 @@ class Preset:
             return self.recipe
         steps = max(FEWEST_STEPS, self.epochs * n // self.recipe.batch_size)
         return replace(self.recipe, steps=min(steps, self.recipe.steps))
+
+    def steps_to_search(self, n: int | None) -> int:
+        steps = self.recipe_at(n).steps
+        return min(steps, self.search_steps or steps)
 
     def changed(self, settings: Mapping[str, Any]) -> "Preset":
         """With a user's settings. Steps that they give hold at every size."""
@@ -132,7 +137,7 @@ _LONG = replace(
     image_size=64,
     test_crop=1.0,
     crop_area=0.6,
-    steps=500,
+    steps=1000,
     warm_up=50,
     batch_size=32,
     head_lr_factor=10.0,
@@ -166,7 +171,7 @@ def _classification(name: str, dataset: str) -> Preset:
         return paper if name == "paper" else replace(day, recipe=updated(recipe, _DAY))
     if name == "long":
         long = Preset(_RESNET18, _LONG, _LONG_SOURCE, (0, 1, 2), n=(1000,))
-        return replace(long, needs_source=True, tuned_once=True)
+        return replace(long, needs_source=True, tuned_once=True, search_steps=500)
     size = {"cifar10": 64, "cifar100": 64, "digits": 32}.get(dataset, 112)
     recipe = replace(_QUICK, image_size=size, flip=dataset != "digits")
     if size < 112:  # tiny images fill their frame

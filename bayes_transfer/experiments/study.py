@@ -185,7 +185,8 @@ class Study:
         ]
         recipe = self.preset.recipe_at(n).identity
         how = asdict(variant), self._scale(variant), self.preset.sampler, recipe, seed
-        judged = [self._judge(seed), self.stretch] if self._borrows(seed) else []
+        judged = [self._judge(seed), self.stretch] if self._borrows(n, seed) else []
+        judged += [self.preset.search_steps] if self.preset.search_steps else []
         return files.digest(
             inputs, self.priors.key(variant, train), *how, *self.task.identity, *judged
         )
@@ -194,8 +195,11 @@ class Study:
         """The seed whose validation split chooses this one's settings."""
         return self.preset.seeds[0] if self.preset.tuned_once else seed
 
-    def _borrows(self, seed: int) -> bool:
-        return self._judge(seed) != seed or self.stretch > 1
+    def _steps(self, n: int | None) -> int:
+        return self.stretch * self.preset.recipe_at(n).steps
+
+    def _borrows(self, n: int | None, seed: int) -> bool:
+        return self._judge(seed) != seed or self._steps(n) != self.preset.steps_to_search(n)
 
     def remembered(
         self, key: str, make: Callable[[], dict[str, Any]], weights: bool = False
@@ -220,15 +224,15 @@ class Study:
         return Work(files.cache_root() / "work" / key, self.every)
 
     def fitter(
-        self, n: int | None, seed: int, prior: GaussianPrior | None, stretch: int = 1
+        self, n: int | None, seed: int, prior: GaussianPrior | None, steps: int | None = None
     ) -> ChainFitter:
         """Methods that start from the same weights share one, and so share its probe."""
         start, recipe = self.backbone.under(prior), self.preset.recipe_at(n)
-        key = files.digest(n, seed, start.fingerprint, stretch)
+        key = files.digest(n, seed, start.fingerprint, steps := steps or recipe.steps)
         fitter = self._fitters.pop(key, None) or ChainFitter(
             examples=Examples(self.task, *self.training(n, seed)),
             backbone=start,
-            recipe=replace(recipe, steps=stretch * recipe.steps),
+            recipe=replace(recipe, steps=steps),
             seed=seed,
             device=self.device,
             work=self._work(n, seed),
@@ -247,9 +251,10 @@ class Study:
         if prior is not None and variant.rank is not None:
             prior = prior.truncate(min(variant.rank, prior.rank))
         approach = Approach(METHODS[variant.method], prior, scale, self.preset.sampler)
-        fitter = self.fitter(n, seed, prior, self.stretch).taking(approach)
-        if self._borrows(seed):
-            fitter.stages.judge = self.fitter(n, self._judge(seed), prior).stages
+        fitter, judge = self.fitter(n, seed, prior, self._steps(n)), None
+        if self._borrows(n, seed):
+            judge = self.fitter(n, self._judge(seed), prior, self.preset.steps_to_search(n))
+        fitter = fitter.taking(approach, judge)
         with fitter.work.held():
             model = api.model_of(fit := fitter.fit())
         if self.keep_weights:

@@ -49,10 +49,11 @@ class ChainFitter(Fitter):
         self._seconds = time.perf_counter() - started
         return Stages(problem, validation.splits[0], self.work)
 
-    def taking(self, approach: Approach) -> Self:
-        """A fitter for another method, which shares this one's probe and searches."""
+    def taking(self, approach: Approach, judge: Self | None = None) -> Self:
+        """A fitter for another method, which shares this one's probe and searches, or `judge`'s."""
         stages, other = self.stages, copy.copy(self)
-        other.stages, other.approach = stages, approach
+        other.stages = stages.judged_by(judge.stages) if judge else stages
+        other.approach = approach
         return other
 
     def _train(self) -> tuple[Predictor, Chosen]:
@@ -76,10 +77,12 @@ class ChainFitter(Fitter):
         return stages.problem.predictor(samples).calibrated(calibration), chosen
 
     def fit(self) -> Fit:
-        (stages := self.stages).chains.spent.clear()
+        stages = self.stages
+        for chains in (used := {stages.chains, stages.judge.chains}):
+            chains.spent.clear()
         (predictor, chosen), approach = self._train(), self.approach
         # What it would take alone: runs that were shared or resumed count in full.
-        seconds = self._seconds + sum(stages.chains.spent.values())
+        seconds = self._seconds + sum(sum(chains.spent.values()) for chains in used)
         outcome = Outcome(
             predictor, self._chosen | chosen, approach.prior, len(stages.val), seconds
         )

@@ -6,6 +6,7 @@
 __all__ = ['LOW_RANK_RATIOS', 'rounded', 'Choice', 'Stages', 'described']
 
 # %% ../../nbs/training/stages.ipynb #cc1702e7
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -51,6 +52,11 @@ class Stages:
         self.rows, (self.train, self.val) = np.arange(len(problem.data)), split
         self.chains, self._told = Chains(problem, work), set[str]()
         self.judge = self  # whose validation split and chains decide the searches
+
+    def judged_by(self, judge: "Stages") -> "Stages":
+        other = copy.copy(self)
+        other.judge = judge
+        return other
 
     def scores(self, point: Point) -> dict[str, float]:
         judge, work = self.judge, self.judge.chains.work

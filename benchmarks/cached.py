@@ -1,0 +1,41 @@
+"""Remembers DINOv2's answer for each view, for benchmarks that fit the same images many times."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from bayes_transfer.networks import dinov2
+from bayes_transfer.networks.layers import Reader
+from bayes_transfer.storage.files import cache_root, read_tensors, write_tensors
+
+PINNED: dict[str, Any] = {"backbone": dinov2.NAME, "image_size": 112}
+
+
+@contextmanager
+def remembered(name: str) -> Iterator[None]:
+    """Within it every fit must use `PINNED`. What was computed is kept for the next run."""
+    path, real = cache_root() / "views" / f"{name}.safetensors", Reader.blocks
+    known = read_tensors(path)[0] if path.exists() else {}
+    before, widths = len(known), dict[str, int]()
+
+    def blocks(reader: Reader, pixels: Tensor) -> dict[str, Tensor]:
+        if pixels.ndim == 5:
+            return real(reader, pixels)
+        keys = [hashlib.sha1(view.cpu().numpy().tobytes()).hexdigest() for view in pixels]
+        if new := [i for i, key in enumerate(keys) if key not in known or not (i or widths)]:
+            found = real(reader, pixels[new])
+            widths.update({block: part.shape[1] for block, part in found.items()})
+            for i, row in zip(new, torch.cat(list(found.values()), 1).half().cpu(), strict=True):
+                known.setdefault(keys[i], row.clone())
+        joined = torch.stack([known[key] for key in keys]).float().to(pixels.device)
+        return dict(zip(widths, joined.split(list(widths.values()), 1), strict=True))
+
+    with patch.object(Reader, "blocks", blocks):
+        yield
+    if len(known) > before:
+        write_tensors(path, known)
