@@ -9,15 +9,18 @@ __all__ = ['Classifier', 'calibration']
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from . import uncertainty
 from .basics.splits import Indices
 from .data.copies import among, pixel_digests  # noqa: F401
 from .data.sets import ImageSet
 from .inference.calibration import FEWEST_TO_CALIBRATE, Calibration  # noqa: F401
-from .models.held_out import held_out, warn_if_trained_on
+from .models import audit as auditing
+from .models.held_out import held_out
 from .models.model import Model
 from .models.predictions import Predictions, predict_classes
-from .storage.files import PathLike, writable_folder, write_text
+from .storage.files import PathLike
 from .uncertainty import Array
 
 # %% ../nbs/04_classification.ipynb #196828ed
@@ -26,23 +29,33 @@ class Classifier(Model):
 
     task = "classification"
 
-    def predict(self, data: Any, *, skip_unreadable: bool = False) -> Predictions:
-        """The samples' averaged probabilities for each image, calibrated if the model is."""
-        images = self._as_trained(self._images(data), skip_unreadable)
-        return predict_classes(self._fit.predictor, self._fit.recipe, self.classes, images)
+    def predict(
+        self, data: Any, *, skip_unreadable: bool = False, false_alarms: float = 0.05
+    ) -> Predictions:
+        """The samples' averaged probabilities for each image, calibrated if the model is.
+
+        false_alarms: the share of ordinary images that `unfamiliar` may flag.
+        """
+        fit, images = self._fit, self._as_trained(self._images(data), skip_unreadable)
+        return predict_classes(fit.predictor, fit.recipe, self.classes, images, false_alarms)
 
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, float]:
         """Error, NLL and calibration, as fractions and nats an image."""
-        images = self._labelled(data, "test", skip_unreadable)
-        warn_if_trained_on(images, self._fit.seen.digests)
+        images = self._to_score(data, skip_unreadable)
         return uncertainty.scores(self.predict(images).probs, images.strata)
 
     def calibrate(self, data: Any) -> "Classifier":
         """Fit the softmax temperature and the sets' threshold on images that `fit` never saw."""
-        images = held_out(self._labelled(data, "val"), self._fit.seen.digests)
-        fitted = Calibration.of(self.predict(images)._averaged, images.strata)
-        self._fit = self._fit._replace(predictor=self._fit.predictor.calibrated(fitted))
+        self._calibrate(data)
         return self
+
+    def audit(self) -> pd.DataFrame:
+        """The training images, with the most doubtful label first.
+
+        Beside each `path` and `label` are the class `suggested` by the other images, and the
+        `probability` that they give its label. Correct some labels, and pass those rows to `update`.
+        """
+        return auditing.audit(self._stock("audit"), self.classes)
 
     def defer_threshold(self, data: Any, error: float) -> float:
         """The confidence from which the answers on held-out `data` have at most this error rate.
@@ -61,11 +74,9 @@ class Classifier(Model):
         """
         from bayes_transfer.reports.page import page  # matplotlib loads only when it is needed
 
-        images, path = self._labelled(data), Path(path).expanduser()
-        writable_folder(path.parent)
-        others = None if unfamiliar is None else self.predict(unfamiliar)
-        write_text(path, page(repr(self), images, self.predict(images), others))
-        return path
+        images, audit = self._labelled(data), self.audit() if self._fit.stock else None
+        others = None if unfamiliar is None else self._as_trained(self._images(unfamiliar))
+        return self._write_report(path, lambda: page(self, images, others, audit))
 
     def _tested(self, images: ImageSet) -> dict[str, Any]:
         probs, labels = self.predict(images).probs, images.strata

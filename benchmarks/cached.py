@@ -1,7 +1,7 @@
 """Remembers DINOv2's answer for each view, for benchmarks that fit the same images many times."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -9,11 +9,24 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from bayes_transfer.data.pictures import Picture
 from bayes_transfer.networks import dinov2
 from bayes_transfer.networks.layers import Reader
 from bayes_transfer.storage.files import cache_root, read_tensors, write_tensors
 
 PINNED: dict[str, Any] = {"backbone": dinov2.NAME, "image_size": 112}
+
+
+def _by_name(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A file is decoded and resized once."""
+    known: dict[object, Any] = {}
+
+    def remembering(picture: Picture, *arguments: Any) -> Any:
+        if (key := (picture.name, *arguments)) not in known or picture.name.endswith("]"):
+            known[key] = method(picture, *arguments)
+        return known[key]
+
+    return remembering
 
 
 @contextmanager
@@ -32,10 +45,14 @@ def remembered(name: str) -> Iterator[None]:
             widths.update({block: part.shape[1] for block, part in found.items()})
             for i, row in zip(new, torch.cat(list(found.values()), 1).half().cpu(), strict=True):
                 known.setdefault(keys[i], row.clone())
-        joined = torch.stack([known[key] for key in keys]).float().to(pixels.device)
+        joined = torch.stack([known[key].float() for key in keys]).to(pixels.device)
         return dict(zip(widths, joined.split(list(widths.values()), 1), strict=True))
 
-    with patch.object(Reader, "blocks", blocks):
+    with (
+        patch.object(Reader, "blocks", blocks),
+        patch.object(Picture, "open", _by_name(Picture.open)),
+        patch.object(Picture, "centre", _by_name(Picture.centre)),
+    ):
         yield
     if len(known) > before:
         write_tensors(path, known)

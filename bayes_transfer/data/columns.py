@@ -52,6 +52,7 @@ class TableOptions:
     encoding: str | None = None
     group: str | None = None  # a column that is therefore not the labels
     remembered: ReadAs = field(default_factory=ReadAs)
+    raw: bool = False  # leave the labels in their cells: they are tags or numbers, not classes
 
     def __post_init__(self) -> None:
         if not isinstance(self.columns, Mapping | None):

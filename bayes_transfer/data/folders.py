@@ -129,14 +129,14 @@ def _from_folder(folder: Path, paths: list[Path], split: str, options: TableOpti
     if paths:
         try:
             tables = [read_table(path, options) for path in paths]
-            labelled = not sorted_out or all(map(stated_labels, tables))
+            labelled = options.raw or not sorted_out or all(map(stated_labels, tables))
             listed = _listed(folder, tables, split, labelled)
         except ValueError as error:
             if labelled or options.given or not sorted_out:
                 raise
             warnings.warn(f"Using the subfolders of {folder}, not its table. {error}", stacklevel=2)
         else:
-            if listed.labels is None and not sorted_out:
+            if options.raw or (listed.labels is None and not sorted_out):
                 return listed
             return _merged(folder, own, listed, any(map(split_column, tables)))
     if split == "train":
@@ -222,7 +222,11 @@ def from_path(path: Path, split: str | None, options: TableOptions = AUTO) -> Im
         return _by_subfolder(path)
     if (suffix := path.suffix.lower()) in sheets.SUFFIXES:
         return from_table(read_table(path, options), split)
-    return sets.from_npz(path) if suffix == ".npz" else sets.from_arrays(str(path), [path])
+    return (
+        sets.from_npz(path, options.raw)
+        if suffix == ".npz"
+        else sets.from_arrays(str(path), [path])
+    )
 
 
 def has_validation(path: Path, options: TableOptions = AUTO) -> bool:

@@ -138,7 +138,8 @@ def _from_dicts(
     each = (items[i] for i in range(len(items)))
     rows = [[_plain(item.get(key)) for key in plain] for item in each]
     cells = pd.DataFrame(rows, columns=plain, dtype=object)
-    images = _named(images, owner, cells[label].tolist(), label)
+    if not options.raw:
+        images = _named(images, owner, cells[label].tolist(), label)
     return replace(images, cells=cells, read_as=ReadAs(rows=len(rows), file=file, label=label))
 
 
@@ -152,6 +153,8 @@ def _from_dataset(dataset: Any, labelled: bool, options: TableOptions) -> ImageS
     if not isinstance(first, tuple | list) or len(first) < 2:
         return images
     labels = [_plain(items[i][1]) for i in range(len(items))]
+    if options.raw:
+        return sets.as_given(name, images.pictures, labels, _class_names(dataset, None))
     return _named(images, dataset, labels, None)
 
 # %% ../../nbs/data/memory.ipynb #85f95a96
@@ -196,7 +199,7 @@ def from_memory(data: Any, split: str | None = None, options: TableOptions = AUT
         _question_shape(data)
         return sets.from_arrays("image", [data])
     if _is_pair(data):
-        return sets.from_arrays("images", *data)
+        return sets.from_arrays("images", data[0], data[1], raw=options.raw)
     if isinstance(data, list | tuple | np.ndarray | torch.Tensor | pd.Series):
         if not isinstance(next(iter(data), None), tuple | Mapping):
             return sets.from_arrays("images", data)

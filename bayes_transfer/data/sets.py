@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['MOST_NPZ_BYTES', 'FINGERPRINTED', 'MULTI_LABEL', 'REGRESSION', 'SUFFIXES', 'SIGNATURES', 'LITTER', 'MOST_LEVELS',
-           'SPLITS', 'folded', 'Mask', 'ReadAs', 'Description', 'ImageSet', 'labelled', 'from_arrays', 'joined',
-           'suffix', 'is_image', 'entries', 'walk', 'image_files', 'SplitName', 'split_in', 'check_bytes', 'from_npz']
+           'SPLITS', 'folded', 'Mask', 'ReadAs', 'Description', 'ImageSet', 'labelled', 'as_given', 'from_arrays',
+           'joined', 'suffix', 'is_image', 'entries', 'walk', 'image_files', 'SplitName', 'split_in', 'check_bytes',
+           'from_npz']
 
 # %% ../../nbs/data/sets.ipynb #a1387782
 import os
@@ -75,7 +76,7 @@ class Description(TypedDict):
 # %% ../../nbs/data/sets.ipynb #81b76b70
 @dataclass(frozen=True, eq=False)
 class ImageSet:
-    """Pictures with a label each, a mask each, or neither."""
+    """Pictures with a label each, a mask each, a row of values each, or none of these."""
 
     name: str
     pictures: Sequence[Picture]
@@ -84,6 +85,7 @@ class ImageSet:
     masks: Sequence[Mask] | None = None
     cells: pd.DataFrame | None = None  # each picture's row, if a table listed them
     read_as: ReadAs | None = None
+    values: NDArray[np.float32] | None = None  # a column for each of `classes`: tags, or a number
 
     def __len__(self) -> int:
         return len(self.pictures)
@@ -98,6 +100,10 @@ class ImageSet:
         return np.zeros(len(self), np.int64) if self.labels is None else self.labels
 
     @property
+    def targets(self) -> NDArray[Any]:
+        return self.strata if self.values is None else self.values
+
+    @property
     def reading(self) -> Any:
         """How the masks are read, if there are any."""
         return self.masks[0].reading if self.masks else None
@@ -109,6 +115,7 @@ class ImageSet:
             labels=None if self.labels is None else self.labels[indices],
             masks=None if self.masks is None else [self.masks[i] for i in indices],
             cells=None if self.cells is None else self.cells.iloc[indices],
+            values=None if self.values is None else self.values[indices],
         )
 
     def __add__(self, other: Self) -> Self:
@@ -119,10 +126,11 @@ class ImageSet:
             labels=None if self.labels is None else np.concatenate([self.labels, other.strata]),
             masks=None if self.masks is None else [*self.masks, *(other.masks or [])],
             cells=pd.concat([self.cells, other.cells]).fillna("") if listed else None,
+            values=None if self.values is None else np.concatenate([self.values, other.targets]),
         )
 
     def unlabelled(self) -> Self:
-        return replace(self, classes=(), labels=None, masks=None)
+        return replace(self, classes=(), labels=None, masks=None, values=None)
 
     def with_classes(self, classes: Sequence[str]) -> Self:
         """The same images, with labels that index `classes`."""
@@ -150,7 +158,7 @@ class ImageSet:
         some = range(0, len(self), 1 + len(self) // FINGERPRINTED)
         contents = [digest(self.pictures[i].content()) for i in some]
         masks = [digest(self.masks[i].open().tobytes()) for i in some] if self.masks else []
-        return digest(contents, masks, self.strata.tolist(), self.classes)
+        return digest(contents, masks, self.targets.tolist(), self.classes)
 
     def describe(self) -> Description:
         name, classes = Path(self.name).name, len(self.classes)
@@ -195,14 +203,8 @@ class ImageSet:
         return good
 
 # %% ../../nbs/data/sets.ipynb #d6253bdf
-MULTI_LABEL = (
-    "Several labels an image make a multi-label task, which this release does not fit. Give one "
-    "label an image, or fit a yes-or-no model for each tag."
-)
-REGRESSION = (
-    "Predicting a number is regression, which this release does not fit. Bin the values into a "
-    "few named classes."
-)
+MULTI_LABEL = "Several labels an image make a multi-label task: pass task='multilabel' (--task)."
+REGRESSION = "To predict a number, pass task='regression' (--task regression)."
 _BLANK = re.compile(r"\s*(#(N/A|NV|[A-Z/0]+[!?])\s*)?")
 
 
@@ -257,8 +259,26 @@ def labelled(
     return ImageSet(name, pictures, names, values.astype(np.int64))
 
 
+def as_given(
+    name: str, pictures: Sequence[Picture], labels: Iterable[Any], classes: Any = None
+) -> ImageSet:
+    """With the labels in `cells`, for a task that reads them itself."""
+    rows = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+    if len(rows) != len(pictures):
+        raise ValueError(
+            f"{name} has {len(pictures)} images and {len(rows)} labels. Give one each."
+        )
+    lists = all(isinstance(row, list | tuple) and all(v in (0, 1) for v in row) for row in rows)
+    if lists and len(widths := set(map(len, rows))) == 1 and max(widths) > 1:
+        headings = range(max(widths)) if classes is None else classes
+        cells = pd.DataFrame(rows, columns=list(map(str, headings)))
+    else:
+        cells = pd.DataFrame({"label": pd.Series(rows, dtype=object)})
+    return ImageSet(name, pictures, cells=cells, read_as=ReadAs(rows=len(rows), label=list(cells)))
+
+
 def from_arrays(
-    name: str, images: Iterable[Any], labels: Any = None, classes: Any = None
+    name: str, images: Iterable[Any], labels: Any = None, classes: Any = None, raw: bool = False
 ) -> ImageSet:
     pictures = [
         Picture(str(image), image if isinstance(image, Path) else Path(image))
@@ -266,7 +286,9 @@ def from_arrays(
         else Picture(f"{name}[{i}]", image)
         for i, image in enumerate(images)
     ]
-    return ImageSet(name, pictures) if labels is None else labelled(name, pictures, labels, classes)
+    if labels is None:
+        return ImageSet(name, pictures)
+    return (as_given if raw else labelled)(name, pictures, labels, classes)
 
 
 def joined(parts: Sequence[ImageSet]) -> ImageSet:
@@ -372,7 +394,7 @@ def check_bytes(path: Path, most: int) -> None:
         )
 
 
-def from_npz(path: Path) -> ImageSet:
+def from_npz(path: Path, raw: bool = False) -> ImageSet:
     """`images`, and optionally `labels` and `classes`."""
     check_bytes(path, MOST_NPZ_BYTES)
     try:
@@ -387,4 +409,4 @@ def from_npz(path: Path) -> ImageSet:
         ) from None
     if "images" not in arrays:
         raise ValueError(f"{path} holds {listing(found)}. Name its arrays 'images' and 'labels'.")
-    return from_arrays(str(path), **arrays)
+    return from_arrays(str(path), **arrays, raw=raw)

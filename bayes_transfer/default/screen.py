@@ -9,7 +9,7 @@ __all__ = ['SHORT_LIST', 'SIZES', 'LARGE', 'MOST_TRAINING', 'MOST_HELD_OUT', 'MO
 # %% ../../nbs/default/screen.ipynb #2ac8bfc1
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
@@ -20,9 +20,10 @@ from ..basics.splits import Indices, Split, subset
 from .features import Features
 from .prices import Prices
 from ..inference.heads import Splits, weigh
+from ..inference.likelihoods import Likelihood
 from ..networks import batchnorm, dinov2
 from ..networks.backbones import DEFAULT, Backbone, open_backbone
-from ..networks.layers import PLAIN
+from ..networks.layers import PLAIN, View
 
 # %% ../../nbs/default/screen.ipynb #1f346076
 SHORT_LIST = ("resnet50.a1_in1k", dinov2.NAME)
@@ -71,6 +72,7 @@ class Screen:
     prices: Prices
     chains: int
     progress: Whole
+    likelihood: Likelihood
     scores: dict[str, float] = field(default_factory=dict)
     leader: Features | None = None
     costliest: Features | None = None
@@ -91,16 +93,27 @@ class Screen:
         later = max(later, prices.finishing(candidate, 1))
         self.progress.begin(Stage("choosing", price, -(-len(prices.rows) // 32), later, True))
 
+    def _nll(self, f: Features, views: Sequence[View]) -> float:
+        blocks = f.read(rows := self.prices.rows, views)
+        del blocks[PLAIN]
+        return weigh(blocks, f.data.targets[rows], self.prices.screen_splits, self.likelihood)[1]
+
+    def with_best_views(self, f: Features) -> Features:
+        """The usual views, or the whole image alone or with its mirror image."""
+        whole = f.views[0]
+        options = [[whole], [whole, whole._replace(mirrored=True)][: 1 + f.recipe.flip], f.views]
+        options = [views for i, views in enumerate(options) if views not in options[:i]]
+        if len(f.views) == 1 or not self.prices.screen_splits:
+            return replace(f, own_views=[whole])
+        return replace(f, own_views=min(options, key=lambda views: self._nll(f, views)))
+
     def score(self, candidate: Features) -> None:
         """With nothing held out, the last candidate leads."""
-        rows, splits = self.prices.rows, self.prices.screen_splits
-        if not splits:
+        if not self.prices.screen_splits:
             self.leader = candidate
             return
         self._announce(candidate)
-        blocks = candidate.read(rows, candidate.views[:1])
-        del blocks[PLAIN]
-        nll = weigh(blocks, candidate.data.strata[rows], splits)[1]
+        nll = self._nll(candidate, candidate.views[:1])
         self.prices.budget.settle(f"screening {candidate}", self.prices.screening(candidate))
         log.info(f"  {candidate}: NLL {nll:.3f}")
         if self.leader is None or nll < self.scores[str(self.leader)]:
@@ -118,12 +131,12 @@ class Screen:
                 stacklevel=2,
             )
 
-    def _in_time(self, f: Features) -> Features:
+    def in_time(self, f: Features) -> Features:
         """With as many views as a given budget has time for."""
         views, budget = len(f.views), self.prices.budget
         while budget.given and views > 1 and self.prices.finishing(f, views) > budget.left:
             views -= 1
-        return f if views == len(f.views) else replace(f, most_views=views)
+        return f if views == len(f.views) else replace(f, own_views=f.views[:views])
 
     def _larger(self, leader: Features) -> None:
         sides = [min(p.open().size) for p in leader.data.subset(self.prices.rows[:25]).pictures]
@@ -149,6 +162,8 @@ class Screen:
         if not given and not (tried and self.affords(tried[0])):
             tried = candidates([open_backbone(DEFAULT)])
         self._warn_if_short(tried[0])
+        if size and len(tried) == 1 and not batchnorm.is_in(tried[0].backbone.module):
+            return self.in_time(tried[0])  # there is nothing to choose
         self.costliest = tried[-1]
         self.score(tried[0])
         for candidate in takewhile(self.affords, tried[1:]):
@@ -159,4 +174,4 @@ class Screen:
         self.costliest = self.leader
         if judged and batchnorm.is_in(self.leader.backbone.module) and self.affords(self.leader):
             self.score(self.leader.adapted(self.prices.rows))
-        return self._in_time(self.leader)
+        return self.in_time(self.leader)

@@ -22,7 +22,7 @@ from .records import Variant
 from .study import checked_methods, checked_seeds, checked_sizes
 from ..recipes.methods import METHODS
 from ..tasks.examples import TASKS
-from ..tasks.task import Task
+from ..tasks.task import SampledTask, sampled
 
 # %% ../../nbs/experiments/plan.ipynb #1e6c3951
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
@@ -42,8 +42,8 @@ ARM_METHODS = {
 }
 
 
-def _task(dataset: str) -> Task:
-    return TASKS["segmentation" if dataset in MASKS else "classification"]
+def _task(dataset: str) -> SampledTask:
+    return sampled(TASKS["segmentation" if dataset in MASKS else "classification"])
 
 
 def _absolute(value: Any) -> Any:

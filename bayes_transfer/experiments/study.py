@@ -34,10 +34,11 @@ from ..networks import hardware
 from ..networks.backbones import Backbone, open_backbone
 from ..prior import GaussianPrior
 from ..recipes.methods import METHODS, Approach, Scale, checked_scale
-from ..source.loading import load_prior
+from ..source.loading import load_backbone_prior
 from ..storage import files
 from ..storage.work import Work
 from ..tasks.examples import TASKS, Examples, open_examples
+from ..tasks.task import sampled
 
 # %% ../../nbs/experiments/study.ipynb #310c9f5a
 def open_splits(task: str, dataset: str) -> tuple[ImageSet, ImageSet | None, ImageSet]:
@@ -62,7 +63,7 @@ def moved(fit: Fit, start: Backbone) -> float:
 
 # %% ../../nbs/experiments/study.ipynb #4b8e7150
 def checked_methods(methods: Any, task: str = "classification") -> list[str]:
-    known = TASKS[task].methods
+    known = sampled(TASKS[task]).methods
     for method in (listed := known if methods == "all" else as_list(methods)):
         one_of("method", method, known)
     return listed
@@ -112,7 +113,7 @@ class Study:
     ) -> None:
         self.name, self.device, self.keep_weights = Path(str(dataset)).name, device, keep_weights
         self.preset = get_preset(preset, task, self.name).changed(as_settings(settings))
-        self.task, self.recipe, self.stretch = TASKS[task], self.preset.recipe, stretch
+        self.task, self.recipe, self.stretch = sampled(TASKS[task]), self.preset.recipe, stretch
         source_recipe = updated(self.preset.source, as_settings(source_settings))
         scale = self.preset.scale if scale is None else scale
         self.scale = checked_scale(as_list(scale) if "," in str(scale) else scale)
@@ -127,7 +128,10 @@ class Study:
         other = None if shifted is None else named.open_images(shifted, "test")
         self.shifted = None if other is None else other.with_classes(self.pool.classes)
         self.sizes = self._sizes(n)
-        images, given = open_source(source, self.test), None if prior is None else load_prior(prior)
+        images, given = (
+            open_source(source, self.test),
+            None if prior is None else load_backbone_prior(prior),
+        )
         self.backbone = open_backbone(
             backbone or (None if given else self.preset.backbone), prior=given
         )

@@ -20,6 +20,7 @@ from ..networks.backbones import Backbone
 from ..networks.predictor import Predictor
 from ..recipes.methods import METHODS, Approach
 from ..recipes.recipe import Recipe
+from ..tasks.task import sampled
 from ..training.problem import ProbedProblem, Problem
 from ..training.records import Chosen
 from ..training.stages import Stages, described
@@ -34,12 +35,12 @@ class ChainFitter(Fitter):
     def key(self) -> str:
         method, prior, scale, sampler = self.approach
         backbone = self.backbone.behaviour(self.recipe.image_size)
-        how = self.recipe.identity, method, scale, sampler, *self.examples.task.identity
+        how = self.recipe.identity, method, scale, sampler, *sampled(self.examples.task).identity
         return self._key(backbone, prior, *how)
 
     @cached_property
     def stages(self) -> Stages:
-        started, task, recipe = time.perf_counter(), self.examples.task, self.recipe
+        started, task, recipe = time.perf_counter(), sampled(self.examples.task), self.recipe
         machine = hardware.choose(self.device, recipe.mixed_precision, self.work.ranks)
         validation = self.examples.validation(recipe.val_fraction, self.seed)
         problem = Problem(task, self.examples.images, self.backbone, recipe, machine, self.seed)
@@ -87,4 +88,4 @@ class ChainFitter(Fitter):
             predictor, self._chosen | chosen, approach.prior, len(stages.val), seconds
         )
         asked = {"scale": approach.scale, "method": approach.method._asdict()}
-        return self._finished(stages.problem, outcome, asked)
+        return self._finished(self.backbone, self.recipe, outcome, asked)

@@ -69,15 +69,15 @@ def _warn_of_labels(images: ImageSet, family: Indices) -> None:
         )
 
 # %% ../../nbs/fitters/leaks.ipynb #f0a3c105
-def without_leaks(examples: Examples) -> tuple[Examples, list[str]]:
-    """Also gives what `task.digests` would, which saves decoding every image again."""
+def without_leaks(examples: Examples) -> Examples:
+    """With their `families` and `digests` too, which saves decoding every image again."""
     train, images = examples.train, examples.images
     family = families(seen := glances(images.pictures))
     (own, held), digests = np.split(family, [len(train)]), [each.digest for each in seen]
     _warn_of_labels(images, family)
     _warn_of_crossing("test", *_also_in_test(train, seen))
     if examples.val is not None:
-        told = np.isin(digests[len(train) :], digests[: len(train)]) & (train.labels is not None)
+        told = np.isin(digests[len(train) :], digests[: len(train)]) & (train.masks is None)
         _warn_of_crossing("validation", examples.val.names, (np.isin(held, own) & ~told).tolist())
     if copies := len(own) - len(np.unique(own)):
         log.info(
@@ -87,4 +87,4 @@ def without_leaks(examples: Examples) -> tuple[Examples, list[str]]:
         if examples.val is None:
             groups = own if examples.groups is None else merged(own, examples.groups)
             examples = replace(examples, groups=groups)
-    return examples, [] if images.labels is None else digests
+    return replace(examples, families=family, digests=digests)

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..basics.checks import listing, number, one_of, updated
 from ..default.budget import Stopwatch
+from ..default.head_prior import HeadPrior
 from .by_chains import ChainFitter
 from .by_heads import HeadFitter
 from .fitter import Fitter
@@ -23,7 +24,7 @@ from ..recipes.methods import METHODS, Approach, Method, Scale
 from ..recipes.recipe import augmentation
 from ..storage.work import Work
 from ..tasks.examples import Examples
-from ..tasks.task import Task
+from ..tasks.task import Task, sampled
 
 # %% ../../nbs/fitters/request.ipynb #21611c8a
 OF_THE_PROBE = "image_size test_crop val_fraction mixed_precision".split()
@@ -38,7 +39,7 @@ class Request:
     method: str | None
     inference: str
     scale: Scale
-    prior: GaussianPrior | None
+    prior: GaussianPrior | HeadPrior | None
     augment: Any
     given: Mapping[str, Any]  # fields of `Recipe`
     time_budget: float | None
@@ -48,6 +49,15 @@ class Request:
     def __post_init__(self) -> None:
         updated(self.task.recipe, self.settings)
         one_of("inference", self.inference, ["auto", "map", "sgld", "sghmc"])
+        if isinstance(self.prior, HeadPrior):
+            self._check_head_prior(self.prior)
+        asked = (
+            self.pinned
+            + ["steps"] * ("steps" in self.given)
+            + ["prior"] * isinstance(self.prior, GaussianPrior)
+        )
+        if asked:
+            sampled(self.task, listing(f"{name}=" for name in asked))
         if self.method is not None:
             self._check_method(self.method)
         if self.time_budget is not None:
@@ -60,6 +70,18 @@ class Request:
         for name, why in self.ignored().items():
             warnings.warn(f"{name}= is ignored: {why}.", stacklevel=4)
 
+    def _check_head_prior(self, prior: HeadPrior) -> None:
+        task, size = prior.info["task"], prior.info["image_size"]
+        if task != self.task.name:
+            raise ValueError(f"The prior is for {task}, not {self.task.name}. Pass task={task!r}.")
+        if asked := self.pinned + ["steps"] * ("steps" in self.given):
+            raise ValueError(
+                f"The prior is over a head, and {listing(asked)} is for chains on the backbone. "
+                "Leave it out: how far to trust the prior is learned from the images."
+            )
+        if self.given.get("image_size", size) != size:
+            raise ValueError(f"The prior is for images of {size} px. Leave image_size out.")
+
     def _check_method(self, name: str) -> None:
         one_of("method", name, METHODS)
         if (self.row.prior in ("learned", "laplace")) != (self.prior is not None):
@@ -71,7 +93,7 @@ class Request:
             raise ValueError(f"Method {name!r} {advice}.")
         if self.row.samples and self.inference == "map":
             raise ValueError(f"Method {name!r} samples. Set inference to 'sghmc' or 'sgld'.")
-        if name not in self.task.methods:
+        if name not in sampled(self.task).methods:
             raise ValueError(f"Method {name!r} is not for {self.task.name}. Choose another.")
         if not self.row.trains and self.given.get("head") == "new":
             raise ValueError("The probe needs head='probe'. Leave head= out.")
@@ -89,7 +111,7 @@ class Request:
     @property
     def pinned(self) -> list[str]:
         """The arguments that ask for chains."""
-        asked = {"task": not self.task.has_probe, "method": self.method is not None}
+        asked = {"method": self.method is not None, "task": self.task.name == "segmentation"}
         asked |= {"distributed": self.distributed, "inference": self.inference != "auto"}
         asked |= {"scale": self.scale != "auto"} | {k: k not in OF_THE_DEFAULT for k in self.given}
         return [name for name, pins in asked.items() if pins]
@@ -127,17 +149,12 @@ class Request:
         self, examples: Examples, backbone: Backbone | None, seed: int, device: Any, work: Work
     ) -> Fitter:
         spent = self.watch.lap(downloading=True)
-        examples, digests = without_leaks(examples)
-        shared: dict[str, Any] = {
-            "digests": digests,
-            "examples": examples,
-            "seed": seed,
-            "device": device,
-            "work": work,
-        }
+        shared: dict[str, Any] = {"examples": without_leaks(examples), "work": work}
+        shared |= {"seed": seed, "device": device}
         settings, prior = self.settings, self.prior
-        prior = prior.named_like(backbone.module) if prior and backbone else prior
-        if backbone is None or not self.pinned:
+        if isinstance(prior, GaussianPrior) and backbone:
+            prior = prior.named_like(backbone.module)
+        if backbone is None or isinstance(prior, HeadPrior) or not self.pinned:
             return HeadFitter(
                 backbone=backbone,
                 prior=prior,
@@ -146,7 +163,7 @@ class Request:
                 spent=spent + self.watch.lap(),
                 **shared,
             )
-        recipe = updated(self.task.recipe_for(examples.train, backbone), settings)
+        recipe = updated(sampled(self.task).recipe_for(examples.train, backbone), settings)
         if recipe.batch_size % work.ranks.count:
             raise ValueError(f"Make batch_size a multiple of the {work.ranks.count} processes.")
         if self.row.prior == "isotropic":

@@ -14,6 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .laplace import Laplace
+from .likelihoods import SOFTMAX, Likelihood
+
 # %% ../../nbs/inference/logistic.ipynb #8e44b004
 RANK, SAMPLE, MOST_STEPS, MEMORY, PIECE = 128, 2000, 200, 8, 2**18
 
@@ -47,17 +50,16 @@ def logits(head: Tensor, features: Tensor) -> Tensor:
     return F.linear(features, head[:, :-1], head[:, -1])
 
 
-def _loss(head: Tensor, features: Tensor, labels: Tensor, precision: float) -> tuple[float, Tensor]:
-    """The negative log posterior, and its gradient."""
+def _loss(
+    head: Tensor, features: Tensor, targets: Tensor, likelihood: Likelihood
+) -> tuple[float, Tensor]:
+    """The negative log-likelihood, and its gradient."""
     weights, bias = head[:, :-1].contiguous(), head[:, -1]
-    loss = precision / 2 * float(weights.square().sum())
-    slope, bias_slope = precision * weights, torch.zeros_like(bias)
+    loss, slope, bias_slope = 0.0, torch.zeros_like(weights), torch.zeros_like(bias)
     rows = max(PIECE // features.shape[1], 8 * len(head))  # the second product finds them in cache
-    for x, y in zip(features.split(rows), labels.split(rows), strict=True):
-        logs = F.linear(x, weights, bias).log_softmax(1)
-        loss += float(F.nll_loss(logs, y, reduction="sum"))
-        errors = logs.clamp_min_(-30).exp_()  # subnormal numbers make products crawl
-        errors[torch.arange(len(y)), y] -= 1
+    for x, y in zip(features.split(rows), targets.split(rows), strict=True):
+        part, errors = likelihood.loss(F.linear(x, weights, bias), y)
+        loss += part
         slope.addmm_(errors.T, x)
         bias_slope += errors.sum(0)
     return loss, torch.cat([slope, bias_slope[:, None]], 1)
@@ -89,9 +91,10 @@ def _minimise(
 ) -> Tensor:
     """It stops when the next step promises less than the share `tolerance` of the loss."""
     (loss, gradient), past = objective(at), deque[tuple[Tensor, Tensor]](maxlen=MEMORY)
+    floor = 1e-9 * loss
     for _ in range(MOST_STEPS):
         step = _direction(gradient, past, guess)
-        while (promised := -_dot(gradient, step)) > tolerance * loss + 1e-9:
+        while (promised := -_dot(gradient, step)) > tolerance * loss + floor:
             lower, slope = objective(at + step)
             if lower < loss - 1e-4 * promised:
                 break
@@ -104,26 +107,45 @@ def _minimise(
     return at
 
 # %% ../../nbs/inference/logistic.ipynb #8e44b007
-class Regression:
-    """Some images' features and labels. A class that they lack gets a low bias, as in the probe."""
+class Regression(NamedTuple):
+    """Some images' features and targets."""
 
-    def __init__(self, features: Tensor, labels: Tensor, classes: int, spectrum: Spectrum) -> None:
-        self.features, self.classes, self.spectrum = features, classes, spectrum
-        self.present, self.labels = labels.unique(return_inverse=True)
+    features: Tensor
+    targets: Tensor
+    outputs: int
+    spectrum: Spectrum
+    likelihood: Likelihood = SOFTMAX
 
     def blank(self) -> Tensor:
-        return torch.zeros(self.classes, self.features.shape[1] + 1)
+        head = torch.zeros(self.outputs, self.features.shape[1] + 1)
+        head[:, -1] = self.likelihood.first_bias(self.targets)
+        return head
+
+    def under(self, prior: Laplace, start: Tensor, tolerance: float) -> Tensor:
+        """The mode under any Gaussian prior."""
+        x, likelihood = self.features, self.likelihood
+        means = likelihood.mean(logits(start, x[:: 1 + len(x) // SAMPLE]))
+        curvature = len(x) * float(likelihood.curvature(means).mean()) + 1e-6
+        curvature += float(prior.curvature.mean() * prior.rows[:, -1].square().sum())
+
+        def objective(head: Tensor) -> tuple[float, Tensor]:
+            (loss, slope), (more, pull) = (
+                _loss(head, x, self.targets, likelihood),
+                prior.penalty(head),
+            )
+            return loss + more, slope.add_(pull)
+
+        def guess(gradient: Tensor) -> Tensor:
+            return self.spectrum.newton(gradient, curvature, prior.precision)
+
+        return _minimise(objective, start, guess, tolerance)
 
     def mode(self, precision: float, start: Tensor, tolerance: float) -> Tensor:
-        x, y, start = self.features, self.labels, start[self.present]
-        probs = logits(start, x[:: 1 + len(x) // SAMPLE]).softmax(1)
-        curvature = len(x) * float((probs * (1 - probs)).mean()) + 1e-6
-        found = _minimise(
-            lambda head: _loss(head, x, y, precision),
-            start,
-            lambda gradient: self.spectrum.newton(gradient, curvature, precision),
-            tolerance,
-        )
+        """Under N(0, 1/precision). A class that the images lack gets a low bias, as in the probe."""
+        present, targets = self.likelihood.present(self.targets, self.outputs)
+        zero = torch.zeros_like(start := start[present])
+        prior = Laplace(zero, zero[:0], zero[:, 0], precision)
+        found = self._replace(targets=targets).under(prior, start, tolerance)
         head = self.blank()
-        head[:, -1], head[self.present] = found[:, -1].min() - 2, found
+        head[:, -1], head[present] = found[:, -1].min() - 2, found
         return head

@@ -8,17 +8,21 @@ __all__ = ['INDEX', 'model_folder', 'write_model', 'read_index', 'holds', 'read_
 # %% ../../nbs/models/folder.ipynb #860f5895
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..basics.seeds import seeded
 from ..data.deep import Decoding
 from ..data.masks import Reading
+from ..default import stock
+from ..default.stock import Stock
 from ..fitters.fitter import Fit, Seen
 from ..inference.calibration import UNCALIBRATED, Calibration
+from ..inference.laplace import Spread
 from ..networks import hardware
 from ..networks.backbones import rebuild
 from ..networks.predictor import Predictor, read_samples
@@ -28,6 +32,7 @@ from bayes_transfer.storage.files import (
     PathLike,
     damaged,
     read_record,
+    read_tensors,
     scratch,
     writable_folder,
     write_record,
@@ -37,12 +42,12 @@ from ..tasks.examples import TASKS
 
 # %% ../../nbs/models/folder.ipynb #c7ecbfe9
 INDEX = "model.json"
-_SAMPLE = re.compile(r"sample-[0-9a-f]{16}\.safetensors")
+_PART = re.compile(r"(sample|posterior|features)-[0-9a-f]{16}\.safetensors")
 
 
-def _name_for(path: Path) -> str:
+def _name_for(path: Path, kind: str) -> str:
     with path.open("rb") as file:
-        return f"sample-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.safetensors"
+        return f"{kind}-{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}.safetensors"
 
 
 def model_folder(path: PathLike) -> Path:
@@ -53,24 +58,30 @@ def model_folder(path: PathLike) -> Path:
     return folder
 
 
-def _write_sample(folder: Path, sample: nn.Module) -> str:
+def _write(
+    folder: Path, kind: str, tensors: Mapping[str, Tensor], header: dict[str, str] | None = None
+) -> str:
     with scratch(folder) as own:
-        write_tensors(unnamed := own / "new.safetensors", sample.state_dict())
-        return unnamed.replace(folder / _name_for(unnamed)).name
+        write_tensors(unnamed := own / "new.safetensors", tensors, header)
+        return unnamed.replace(folder / _name_for(unnamed, kind)).name
 
 
 def write_model(path: PathLike, fit: Fit) -> None:
     folder, predictor, seen = model_folder(path), fit.predictor, fit.seen
-    names = [_write_sample(folder, sample) for sample in predictor.samples]
+    names, others = [_write(folder, "sample", net.state_dict()) for net in predictor.samples], {}
+    if predictor.spread is not None:
+        others["posterior"] = _write(folder, "posterior", predictor.spread.state_dict())
+    if fit.stock is not None:
+        others["features"] = _write(folder, "features", *stock.stored(fit.stock))
     extras = predictor.samples[0].stored() | {"decoding": asdict(seen.decoding)}
     extras |= {"reading": seen.reading.stored()} if seen.reading else {"trained_on": seen.digests}
     if predictor.calibration != UNCALIBRATED:
         extras["calibration"] = predictor.calibration.stored()
     index = {"task": fit.task.name, "classes": fit.classes, "backbone": asdict(fit.backbone)}
-    index |= {"recipe": asdict(fit.recipe), "samples": names}
+    index |= {"recipe": asdict(fit.recipe), "samples": names} | others
     write_record(folder / INDEX, "model", {**index, "record": fit.record, "extras": extras})
     for old in folder.iterdir():
-        if _SAMPLE.fullmatch(old.name) and old.name not in names:
+        if _PART.fullmatch(old.name) and old.name not in (*names, *others.values()):
             old.unlink()
 
 # %% ../../nbs/models/folder.ipynb #da45540a
@@ -85,20 +96,35 @@ def read_index(folder: Path) -> dict[str, Any]:
     return index
 
 
-def _sample_files(folder: Path, names: list[str]) -> list[Path]:
-    for name in names:
-        if not _SAMPLE.fullmatch(name) or not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder} lacks the sample {name}. Copy the whole folder.")
-        if _name_for(folder / name) != name:
-            raise damaged(folder / name, "its checksum differs")
-    return [folder / name for name in names]
+def _checked(folder: Path, name: str) -> Path:
+    if not (found := _PART.fullmatch(name)) or not (path := folder / name).is_file():
+        raise FileNotFoundError(
+            f"{folder} lacks the {name.split('-')[0]} {name}. Copy the whole folder."
+        )
+    if _name_for(path, found[1]) != name:
+        raise damaged(path, "its checksum differs")
+    return path
+
+
+def _posterior(folder: Path, index: Mapping[str, Any]) -> tuple[Spread | None, Stock | None]:
+    """A model predicts without its features, so that file may be deleted."""
+    if "posterior" not in index:
+        return None, None
+    spread = Spread(**read_tensors(_checked(folder, index["posterior"]))[0])
+    if "features" not in index or not (folder / index["features"]).exists():
+        return spread, None
+    path = _checked(folder, index["features"])
+    return spread, stock.from_stored(*read_tensors(path), path)
 
 
 def holds(folder: Path, key: str) -> bool:
     """Whether the folder has the whole model of the fit with this key."""
     try:
         index = read_index(folder)
-        return index["record"].get("key") == key and bool(_sample_files(folder, index["samples"]))
+        names = index["samples"] + [
+            index[kind] for kind in ("posterior", "features") if kind in index
+        ]
+        return index["record"].get("key") == key and all(_checked(folder, name) for name in names)
     except (FileNotFoundError, Damaged):
         return False
 
@@ -108,10 +134,8 @@ def read_model(folder: Path, device: Any, module: nn.Module | None) -> Fit:
     try:
         task, classes, extras = TASKS[index["task"]], index["classes"], index["extras"]
         recipe, record = Recipe(**index["recipe"]), index["record"]
-        files, backbone = (
-            _sample_files(folder, index["samples"]),
-            rebuild(index["backbone"], module),
-        )
+        files = [_checked(folder, name) for name in index["samples"]]
+        backbone, (spread, kept) = rebuild(index["backbone"], module), _posterior(folder, index)
         reading = Reading.restored(classes, extras["reading"]) if "reading" in extras else None
         decoding = Decoding.of(**extras.get("decoding", {}))
         with seeded("blank"):
@@ -127,8 +151,6 @@ def read_model(folder: Path, device: Any, module: nn.Module | None) -> Fit:
             f"The weights in {folder} do not fit this backbone. Pass the module that was trained. "
             f"{error}"
         ) from None
-    predictor, seen = (
-        Predictor(samples, machine, calibration),
-        Seen(decoding, reading, extras.get("trained_on", [])),
-    )
-    return Fit(task, classes, record, backbone.spec, recipe, predictor, seen)
+    predictor = Predictor(samples, machine, calibration, task.likelihood, spread)
+    seen = Seen(decoding, reading, extras.get("trained_on", []))
+    return Fit(task, classes, record, backbone.spec, recipe, predictor, seen, kept)

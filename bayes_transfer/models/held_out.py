@@ -24,7 +24,7 @@ def _trained_on(images: ImageSet, digests: Sequence[str]) -> str:
 # %% ../../nbs/models/held_out.ipynb #6d81a6e1
 def warn_if_trained_on(images: ImageSet, digests: Sequence[str]) -> None:
     if seen := _trained_on(images, digests):
-        warnings.warn(seen, stacklevel=3)
+        warnings.warn(seen, stacklevel=4)
 
 
 def held_out(images: ImageSet, digests: Sequence[str]) -> ImageSet:

@@ -9,29 +9,30 @@ __all__ = ['entropy', 'Averaged', 'read_samples', 'Predictor']
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from ..data.pictures import Picture
 from ..inference.calibration import UNCALIBRATED, Calibration
+from ..inference.laplace import Spread
+from ..inference.likelihoods import SOFTMAX, Likelihood
 from .hardware import Hardware
+from .layers import Layered
 from .network import Network
 from ..recipes.recipe import Recipe
 from ..storage.files import read_tensors
-from ..uncertainty import TINY
 
 # %% ../../nbs/networks/predictor.ipynb #22e4a367
-def entropy(probs: Tensor) -> Tensor:
-    """In nats, over axis 1."""
-    return -torch.xlogy(probs, probs).sum(1)
+entropy = SOFTMAX.entropy
 
 
 class Averaged(NamedTuple):
     probs: Tensor
     uncalibrated: Tensor
     sample_entropy: Tensor  # the mean of the samples' own entropies
+    variance: Tensor  # the head's posterior's; zero where there is none
 
 
 def read_samples(blank: Network, files: Iterable[Path]) -> Iterator[Network]:
@@ -47,23 +48,53 @@ class Predictor(nn.Module):
         samples: Iterable[Network],
         hardware: Hardware,
         calibration: Calibration = UNCALIBRATED,
+        likelihood: Likelihood = SOFTMAX,
+        spread: Spread | None = None,
     ) -> None:
         super().__init__()
         self.samples, self.hardware, self.calibration = list(samples), hardware, calibration
-        self.networks = nn.ModuleList(self.samples)
+        self.networks, self.likelihood, self.spread = (
+            nn.ModuleList(self.samples),
+            likelihood,
+            spread,
+        )
         hardware.place(self.eval().requires_grad_(False))
 
-    def forward(self, pixels: Tensor) -> Averaged:
-        """For a batch of the networks' `views`. Each head of a network counts as a sample."""
-        total, spread, count = pixels.new_zeros(()), pixels.new_zeros(()), 0
+    def _averaged(self, members: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+        total: Any = 0
+        entropies = []
+        for mean in (self.likelihood.mean(logits.float()) for logits in members):
+            total = total + mean
+            entropies.append(self.likelihood.entropy(mean))
+        return total / len(entropies), torch.stack(entropies).mean(0)
+
+    def _members(self, pixels: Tensor) -> Iterator[Tensor]:
         for sample in self.samples:
             with self.hardware.autocast():
                 logits = sample.members(pixels)
-            for probs in logits.float().softmax(2):
-                total, spread, count = total + probs, spread + entropy(probs), count + 1
-        mean, softening = total / count, self.calibration.softmax_temperature
-        probs = mean if softening == 1 else (mean.clamp_min(TINY).log() / softening).softmax(1)
-        return Averaged(probs, mean, spread / count)
+            yield from logits
+
+    def from_features(self, features: Tensor) -> Averaged:
+        """The posterior's mode predicts. The folds' heads only say how much of it is in doubt."""
+        (net,), likelihood = self.samples, self.likelihood
+        assert isinstance(net, Layered) and self.spread is not None
+        logits, mode = net.heads(features), likelihood.mean(net.head(features))
+        mean, own = self._averaged(logits)
+        own = likelihood.entropy(mode) - (likelihood.entropy(mean) - own)
+        return self._calibrated(mode, own, self.spread(features))
+
+    def _calibrated(self, mean: Tensor, own: Tensor, variance: Tensor) -> Averaged:
+        tempered = self.likelihood.tempered(mean, self.calibration.softmax_temperature)
+        return Averaged(tempered, mean, own, variance)
+
+    def forward(self, pixels: Tensor) -> Averaged:
+        """For a batch of the networks' `views`. Each head of a network counts as a sample."""
+        if self.spread is None:
+            mean, own = self._averaged(self._members(pixels))
+            return self._calibrated(mean, own, pixels.new_zeros(len(pixels), dtype=torch.float32))
+        with self.hardware.autocast():
+            features = self.samples[0].features(pixels)
+        return self.from_features(features)
 
     def on_host(self, pixels: Tensor) -> Averaged:
         return Averaged(*(part.cpu() for part in self(pixels.to(self.hardware.device))))

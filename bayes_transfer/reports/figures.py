@@ -173,6 +173,12 @@ def confusion(counts: Array, classes: Sequence[str]) -> Figure:
         names = [name[:24] for name in classes]
         axis.set_xticks(range(len(names)), names, rotation=90, fontsize=8, parse_math=False)
         axis.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
+        for row, column in np.argwhere(counts):
+            colour = "white" if counts[row, column] > counts.max() / 2 else "black"
+            style = {"ha": "center", "va": "center", "color": colour}
+            axis.text(
+                column, row, counts[row, column], fontsize=9 if len(names) <= 15 else 6, **style
+            )
     return figure
 
 # %% ../../nbs/reports/figures.ipynb #3f81067f

@@ -29,7 +29,7 @@ from ..prior import GaussianPrior
 from ..recipes.recipe import Recipe, identity
 from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
-from .loading import load_prior
+from .loading import load_backbone_prior
 from .objectives import OBJECTIVES, Source
 from ..storage.files import Damaged, PathLike, digest, writable_folder
 from ..storage.work import Work
@@ -239,7 +239,7 @@ class Lesson:
         work = Work(writable_folder(out.parent) / f".{self.key}", every)
         with work.held():
             with suppress(Damaged):
-                if out.exists() and (prior := load_prior(out)).info.get("key") == self.key:
+                if out.exists() and (prior := load_backbone_prior(out)).info.get("key") == self.key:
                     return prior
             prior = self._learn(device, work)
             prior.save(out)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['PathLike', 'VERSIONS', 'data_root', 'cache_root', 'writable_folder', 'temporary_folder', 'scratch', 'atomic',
            'legible', 'write_text', 'as_csv', 'stamp', 'check_stamp', 'Damaged', 'damaged', 'write_record',
-           'read_record', 'read_if_whole', 'write_tensors', 'read_tensors', 'is_torch_file', 'read_torch', 'digest']
+           'read_record', 'read_if_whole', 'write_tensors', 'read_tensors', 'format_of', 'is_torch_file', 'read_torch',
+           'digest']
 
 # %% ../../nbs/storage/files.ipynb #0a89acc4
 import hashlib
@@ -31,6 +32,7 @@ from torch import Tensor
 # %% ../../nbs/storage/files.ipynb #dc812b0a
 PathLike = str | os.PathLike[str]
 VERSIONS = {"prior": 2, "model": 3, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
+VERSIONS |= {"head_prior": 1}
 
 
 def _folder(variable: str, default: str) -> Path:
@@ -223,6 +225,14 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
         raise damaged(path, error) from None
 
 # %% ../../nbs/storage/files.ipynb #be2aa993
+def format_of(path: Path) -> str:
+    """What a safetensors file says it is, without reading its tensors. Empty if it does not."""
+    with path.open("rb") as file, suppress(ValueError, KeyError, TypeError):
+        length = int.from_bytes(file.read(8), "little")
+        return str(json.loads(file.read(min(length, 10**7)))["__metadata__"]["format"])
+    return ""
+
+
 def is_torch_file(path: Path) -> bool:
     """Whether it starts as `torch.save` has ever written: a zip, a marked pickle, or a tar."""
     with path.open("rb") as file:

@@ -6,31 +6,31 @@
 __all__ = ['MOST_CLASSES', 'CLASSES', 'check_labels', 'Classes']
 
 # %% ../../nbs/tasks/classes.ipynb #bda52ec5
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
+from .. import uncertainty
 from ..basics.checks import listing
-from ..basics.splits import Indices
 from ..data import named, plausible
 from ..data.augment import Crops
 from ..data.columns import AUTO, TableOptions
-from ..data.copies import pixel_digests
 from ..data.masks import Reading
 from ..data.sets import ImageSet
+from ..inference.calibration import Calibration
+from ..inference.likelihoods import SOFTMAX
 from ..networks.backbones import Backbone
-from ..networks.layers import Layered, Layout
-from ..networks.network import Network
 from ..networks.predictor import Predictor
 from ..prior import GaussianPrior
 from ..recipes.recipe import Recipe
-from .task import Task
-from ..uncertainty import fit_temperature, nll, tempered
+from .task import SampledTask, refuse_ignore
+from ..uncertainty import Array, fit_temperature, nll, tempered
 
 # %% ../../nbs/tasks/classes.ipynb #f5c380ab
 MOST_CLASSES = 25_000
@@ -56,17 +56,13 @@ def check_labels(images: ImageSet) -> None:
     plausible.question(images)
 
 # %% ../../nbs/tasks/classes.ipynb #c6cdc823
-class Classes(Task):
-    name, recipe, unused_settings, has_probe = "classification", Recipe(), ("zoom",), True
+class Classes(SampledTask):
+    name, noun, likelihood, has_probe = "classification", "classes", SOFTMAX, True
 
     def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
-        if ignore is not None:
-            raise ValueError("ignore= is for masks. Pass task='segmentation', or leave it out.")
+        refuse_ignore(ignore)
         check_labels(images := named.open_with(options, data, "train"))
         return images
-
-    def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool:
-        return named.has_validation(data, options)
 
     def open_like(
         self,
@@ -75,27 +71,34 @@ class Classes(Task):
         classes: Sequence[str],
         reading: Reading | None,
         options: TableOptions = AUTO,
+        more: bool = False,
     ) -> ImageSet:
-        return named.open_with(options, data, split).with_classes(classes)
+        images = named.open_with(options, data, split)
+        places = self.places(images.classes, classes)
+        if more and (new := [c for c, at in zip(images.classes, places, strict=True) if at < 0]):
+            plausible.question(images := images.with_classes(sorted([*classes, *new])))
+            return images
+        return images.with_classes(classes)
 
-    def usable(self, images: ImageSet, skip: bool = False) -> Indices:
-        return images.check_readable(skip)
+    def describe(self, images: ImageSet) -> str:
+        counts = np.bincount(images.strata, minlength=len(images.classes))
+        each = (f"{name} ({count:,})" for name, count in zip(images.classes, counts, strict=True))
+        return super().describe(replace(images, classes=tuple(each)))
 
-    def digests(self, images: ImageSet) -> list[str]:
-        return pixel_digests(images)
+    def measure(self, mean: Array, targets: Array) -> dict[str, float]:
+        found = uncertainty.scores(mean, targets)
+        return {name: found[name] for name in ("error", "mean_class_error")}
+
+    def calibration(
+        self, mean: Array, targets: Array, variance: Array, cautious: bool
+    ) -> Calibration:
+        return Calibration.of(mean, targets, cautious)
 
     def recipe_for(self, images: ImageSet, backbone: Backbone) -> Recipe:
         recipe = super().recipe_for(images, backbone)
         if backbone.fixed_size or any(max(p.open().size) > 32 for p in images.pictures[:10]):
             return recipe
         return replace(recipe, image_size=64, test_crop=1.0)  # tiny images fill their frame
-
-    def network(
-        self, backbone: Backbone, recipe: Recipe, outputs: int, stored: Mapping[str, Any]
-    ) -> Network:
-        if "readout" in stored:
-            return Layered(backbone, Layout.restored(stored["readout"]), outputs)
-        return backbone.network(nn.Linear(backbone.width(recipe.image_size), outputs))
 
     def augmenter(self, images: ImageSet, recipe: Recipe) -> Crops:
         size, exact = recipe.image_size, recipe.exact_crops

@@ -21,13 +21,14 @@ from ..data.masks import IGNORED, Reading, check_masks
 from ..data.paired import PairedCrops
 from ..data.pictures import Pixels
 from ..data.sets import ImageSet
+from ..inference.likelihoods import SOFTMAX
 from ..networks.backbones import Backbone
 from ..networks.deeplab import RATES, deeplab, tile_probs
 from ..networks.network import Network
 from ..networks.predictor import Predictor
 from ..recipes.recipe import Recipe
-from .task import Task
-from ..uncertainty import BINS, TINY, bin_sums, ece
+from .task import SampledTask
+from ..uncertainty import BINS, TINY, Array, bin_sums, ece
 
 # %% ../../nbs/tasks/masks.ipynb #2f969696
 class PixelScores:
@@ -79,8 +80,8 @@ def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
     return scores
 
 # %% ../../nbs/tasks/masks.ipynb #32b61bff
-class Masks(Task):
-    name, has_probe = "segmentation", False
+class Masks(SampledTask):
+    name, noun, likelihood, has_probe = "segmentation", "classes", SOFTMAX, False
     unused_settings = ("crop_area", "test_crop", "head", "exact_crops", "search_by")
     identity = (RATES,)
     recipe = Recipe(
@@ -106,6 +107,7 @@ class Masks(Task):
         classes: Sequence[str],
         reading: Reading | None,
         options: TableOptions = AUTO,
+        more: bool = False,
     ) -> ImageSet:
         return named_masks.open_masks(data, split, reading=reading)
 
@@ -113,6 +115,12 @@ class Masks(Task):
         rows = images.check_readable(skip) if skip else np.arange(len(images))
         check_masks(images.subset(rows))
         return rows
+
+    def digests(self, images: ImageSet) -> list[str]:
+        return []
+
+    def measure(self, mean: Array, targets: Array) -> dict[str, float]:
+        return {}
 
     def network(
         self, backbone: Backbone, recipe: Recipe, outputs: int, stored: Mapping[str, Any]

@@ -27,7 +27,7 @@ from ..networks.network import Network
 from ..networks.predictor import Predictor, read_samples
 from ..recipes.recipe import Recipe
 from ..storage.files import digest
-from ..tasks.task import Task
+from ..tasks.task import SampledTask
 
 # %% ../../nbs/training/problem.ipynb #48657dfd
 # These only decide which chains are run.
@@ -38,7 +38,7 @@ GRIDS = "lr weight_decay temperature variances chains val_fraction extend search
 class Problem:
     """`data` holds training and validation images alike. Chains start from a random head."""
 
-    task: Task
+    task: SampledTask
     data: ImageSet
     backbone: Backbone
     recipe: Recipe

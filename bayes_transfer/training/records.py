@@ -16,11 +16,7 @@ from ..data.sets import Description
 Searches = dict[str, list[list[float | None]]]  # each value tried, with its validation NLL
 
 
-class Estimate(TypedDict):
-    error: float
-    mean_class_error: float
-    nll: float
-    images: int
+Estimate = dict[str, float]  # the task's scores, with "nll" and the number of "images"
 
 
 class Chosen(TypedDict, total=False):
@@ -43,6 +39,7 @@ class Chosen(TypedDict, total=False):
     screened: dict[str, float]
     head: str
     shares: dict[str, float]
+    views: int
     sampling: str
     estimates: dict[str, Estimate]
 
@@ -58,6 +55,8 @@ class Record(TypedDict):
     chosen: Chosen
     seconds: float
     key: NotRequired[str]
+    groups: NotRequired[str]  # the heading of a table's column
+    updates: NotRequired[int]
 
 
 def versions() -> dict[str, str]:
