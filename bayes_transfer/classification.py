@@ -9,7 +9,7 @@ __all__ = ['Classifier', 'calibration']
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import pandas as pd  # noqa: F811
 
 from . import uncertainty
 from .basics.splits import Indices
@@ -53,7 +53,7 @@ class Classifier(Model):
         """The training images, with the most doubtful label first.
 
         Beside each `path` and `label` are the class `suggested` by the other images, and the
-        `probability` that they give its label. Correct some labels, and pass those rows to `update`.
+        `probability` that they give its label. Correct some labels, and `update` with those rows.
         """
         return auditing.audit(self._stock("audit"), self.classes)
 

@@ -6,7 +6,6 @@
 __all__ = ['NumberPredictions', 'Regressor']
 
 # %% ../nbs/interface/regression.ipynb #1441b676
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -45,7 +44,7 @@ class NumberPredictions(Found):
     def to_frame(self, coverage: float | None = None) -> pd.DataFrame:
         """With the `low` and `high` of an interval: by default 90%, if the model has one."""
         columns: dict[str, Any] = {"path": self.paths, "value": self.values}
-        with suppress(ValueError) if coverage is None else suppress():
+        if coverage is not None or self._calibration.misses:
             columns["low"], columns["high"] = self.intervals(
                 0.9 if coverage is None else coverage
             ).T
@@ -53,7 +52,7 @@ class NumberPredictions(Found):
 
     def _scores(self, truth: Array) -> dict[str, float]:
         scores = NUMBERS.measure(self.values[:, None], truth)
-        with suppress(ValueError):  # too few images were held out
+        if self._calibration.misses:
             low, high = self.intervals(0.9).T
             scores["coverage"] = float(((low <= truth[:, 0]) & (truth[:, 0] <= high)).mean())
             scores["width"] = float((high - low).mean())

@@ -7,31 +7,29 @@ __all__ = ['MaskPredictions', 'Segmenter']
 
 # %% ../nbs/05_segmentation.ipynb #88bc3e1d
 from dataclasses import dataclass, field
+from pathlib import Path  # noqa: F811
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd  # noqa: F811
 from numpy.typing import NDArray
-from torch import Tensor
 
-from .basics.progress import track
-from .data.named import open_images
 from .data.named_masks import locate_images
+from .data.sets import ImageSet
+from .fitters.by_pixels import MaskUpdate
 from .models.model import Model
-from .networks.deeplab import tile_probs
-from .networks.predictor import entropy
+from .models.predictions import variances_of
+from .models.unfamiliar import Found
+from .networks.mask_maps import whole_masks
+from .storage.files import PathLike
 from .tasks.masks import score_masks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../nbs/05_segmentation.ipynb #e3387954
-def _mask_and_entropy(probs: Tensor) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
-    """From one image's averaged probabilities, (classes, height, width)."""
-    return probs.argmax(0).byte().numpy(), entropy(probs[None])[0].numpy()
-
 # %% ../nbs/05_segmentation.ipynb #dfd81d04
 @dataclass(frozen=True, eq=False)
-class MaskPredictions:
+class MaskPredictions(Found):
     """For each of `paths`, at its own size: positions in `classes`, and the entropy in nats."""
 
     classes: list[str]
@@ -39,29 +37,54 @@ class MaskPredictions:
     masks: list[NDArray[np.uint8]] = field(repr=False)
     uncertainty: list[NDArray[np.float32]] = field(repr=False)
 
+    def to_frame(self) -> pd.DataFrame:
+        """Each image's size, its mean uncertainty, and every class's area in pixels."""
+        areas = [np.bincount(mask.ravel(), minlength=len(self.classes)) for mask in self.masks]
+        columns = {"path": self.paths, "pixels": [mask.size for mask in self.masks]}
+        columns |= {"uncertainty": [float(each.mean()) for each in self.uncertainty]}
+        by_class = pd.DataFrame(areas, columns=[f"area_{name}" for name in self.classes])
+        return pd.concat(
+            [pd.DataFrame({**columns, **self._unfamiliar_columns()}), by_class], axis=1
+        )
+
 # %% ../nbs/05_segmentation.ipynb #57ba6ab5
 class Segmenter(Model):
     """A fitted segmentation model."""
 
-    task = "segmentation"
+    task, _update = "segmentation", MaskUpdate
 
-    def predict(self, data: Any, *, skip_unreadable: bool = False) -> MaskPredictions:
+    def _images(self, data: Any) -> ImageSet:
+        is_table = self._tables.given or self._tables.remembered
+        return super()._images(data if is_table else locate_images(data))
+
+    def predict(
+        self, data: Any, *, skip_unreadable: bool = False, false_alarms: float = 0.05
+    ) -> MaskPredictions:
         """For a file, a folder, a list, an array or a Dataset of images of any sizes."""
-        images = self._as_trained(open_images(locate_images(data)), skip_unreadable)
-        masks: list[NDArray[np.uint8]] = []
-        doubt: list[NDArray[np.float32]] = []
-        tiles = tile_probs(self._fit.predictor, images.pictures)
-        for tile, probs in track(tiles, len(images), "predicting"):
-            if tile.image == len(masks):
-                masks.append(np.empty(tile.shape, np.uint8))
-                doubt.append(np.empty(tile.shape, np.float32))
-            masks[-1][tile.place], doubt[-1][tile.place] = _mask_and_entropy(probs)
-        return MaskPredictions(self.classes, images.names, masks, doubt)
+        images = self._as_trained(self._images(data), skip_unreadable)
+        found = whole_masks(self._fit.predictor, images.pictures)
+        variances = variances_of(self._fit.predictor, found.variances, false_alarms)
+        return MaskPredictions(
+            self.classes, images.names, found.masks, found.doubts, _variances=variances
+        )
 
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]:
-        """mIoU, pixel accuracy, NLL a pixel, ECE, and under "iou" each class's IoU."""
+        """The "miou", mean "dice", "pixel_accuracy", "nll" of a pixel and "ece"; the "auroc" with
+        which the uncertainty finds the wrong pixels; and each class's "iou" and "dice_by_class"."""
         scores = score_masks(self._fit.predictor, self._labelled(data, "test", skip_unreadable))
-        return {**scores.scores(), "iou": dict(zip(self.classes, scores.iou(), strict=True))}
+        iou, dice = (dict(zip(self.classes, s, strict=True)) for s in (scores.iou(), scores.dice()))
+        more = {"dice": float(np.nanmean(scores.dice())), "auroc": scores.auroc()}
+        return scores.scores() | more | {"iou": iou, "dice_by_class": dice}
+
+    def _tested(self, images: ImageSet) -> dict[str, Any]:
+        return {"test": {k: v for k, v in self.evaluate(images).items() if k != "dice_by_class"}}
+
+    def report(self, data: Any, path: PathLike = "report.html") -> Path:
+        """Write one self-contained page about the model's results on `data`, which has masks."""
+        from bayes_transfer.reports.other_pages import mask_page  # matplotlib loads only here
+
+        images = self._labelled(data)
+        return self._write_report(path, lambda: mask_page(self, images))
 
     def plot(self, data: Any, count: int = 4) -> "Figure":
         """Image, truth, prediction and uncertainty, for `count` evenly spaced images of `data`."""

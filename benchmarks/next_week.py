@@ -1,4 +1,4 @@
-"""`make bench-next`: updates, priors handed on, suggestions, audits, unfamiliar images and calibration.
+"""`make bench-next`: updates, priors, suggestions, audits, unfamiliar images and calibration.
 
 Every model has DINOv2-small at 112 px, whose answer for each view is computed once. Each set and
 job leaves a record in outputs/next, and is not run again while that is there.
@@ -48,7 +48,9 @@ def splits_of(name: str) -> tuple[ImageSet, ImageSet]:
         return open_images(name, "train"), open_images(name, "test")
     folders = ("photo", "sketch") if name == "pacs" else ("train", "test")
     pool, test = (open_images(data_root() / "domains" / name / folder) for folder in folders)
-    return replace(pool, name=name), test.subset(subset(test.strata, min(MOST_TESTED, len(test)), 0))
+    return replace(pool, name=name), test.subset(
+        subset(test.strata, min(MOST_TESTED, len(test)), 0)
+    )
 
 
 class Case(NamedTuple):

@@ -8,7 +8,8 @@ __all__ = ['VOC_CLASSES', 'NAMED', 'Pairs', 'has_validation', 'open_masks', 'loc
 # %% ../../nbs/data/named_masks.ipynb #3fc4230a
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,18 @@ from torchvision import datasets
 
 from ..basics.checks import listing, one_of
 from ..basics.progress import log
-from . import mask_pairs
-from .masks import MaskFile, Reading, infer_reading, make_reading
+from . import mask_pairs, polygons
+from bayes_transfer.data.masks import (
+    VOID_NAMES,
+    MaskFile,
+    Reading,
+    infer_reading,
+    make_reading,
+    more_classes,
+)
 from .named import download, is_name, pets_list
 from .pictures import Picture
-from .sets import SPLITS, ImageSet, image_files
+from .sets import SPLITS, ImageSet, Mask, image_files
 from ..storage.files import data_root
 
 # %% ../../nbs/data/named_masks.ipynb #9d66b273
@@ -34,6 +42,7 @@ class Pairs(NamedTuple):
     files: list[tuple[Path, Path]]
     names: dict[int, str] | None = None  # by code; None if the masks must tell
     class_list: Path | None = None
+    outlines: Sequence[polygons.Outlines] = ()  # in place of mask files
 
 
 def _voc(split: str) -> Pairs:
@@ -102,7 +111,7 @@ def _matched(root: Path) -> mask_pairs.Matched:
     if not any(found.masks.values()):
         raise FileNotFoundError(
             f"{root} needs the folders images/ and masks/, with a mask named like each image, or "
-            "x_mask.png beside each x.jpg."
+            "x_mask.png beside each x.jpg, or COCO or LabelMe files."
         )
     return found
 
@@ -138,6 +147,17 @@ def _folder(top: Path, split: str) -> Pairs:
         if (outer := _split_folder(top, split)) is None:
             raise FileNotFoundError(f"{top} has no {split} split. Add it, or name a folder in it.")
         root = outer if (outer / "masks").is_dir() else _split_folder(outer, split) or outer
+    if not (root / "masks").is_dir() and (outlines := polygons.read_outlines(root, split)):
+        return Pairs(
+            [(each.image, each.path) for each in outlines],
+            polygons.class_names(outlines),
+            None,
+            outlines,
+        )
+    if not (root / "masks").is_dir() and polygons.splits_in(root):
+        raise FileNotFoundError(
+            f"{top} has no {split} split. Add it, or name a polygon file in it."
+        )
     found = _matched(root)
     splits = _inner_splits(list(found.masks), root) if root == top else {}
     images = [image for image in found.masks if splits.get(image, split) == split]
@@ -156,6 +176,8 @@ def has_validation(data: Any) -> bool:
         return False
     if _has_split_folders(root := Path(data).expanduser()):
         return _split_folder(root, "val") is not None
+    if not (root / "masks").is_dir() and (splits := polygons.splits_in(root)):
+        return root.is_dir() and {"train", "val"} <= splits
     return "val" in _inner_splits(list(_matched(root).masks), root).values()
 
 # %% ../../nbs/data/named_masks.ipynb #dcdcdbc7
@@ -168,36 +190,51 @@ def _named(name: str, split: str) -> Pairs:
 
 
 def open_masks(
-    data: Any, split: str, *, ignore: Any = None, reading: Reading | None = None
+    data: Any, split: str, *, ignore: Any = None, reading: Reading | None = None, more: bool = False
 ) -> ImageSet:
-    """`reading` is that of the training masks, for any other split."""
+    """`reading` is that of the training masks, for any other split. `more` may add classes."""
     if isinstance(data, ImageSet):
         return data
     if not isinstance(data, str | os.PathLike):
         raise TypeError(
             f"Segmentation data is a folder with images/ and masks/, or one of: {', '.join(NAMED)}."
         )
-    files, names, class_list = (
+    files, names, class_list, outlines = (
         _named(str(data), split) if is_name(data) else _folder(Path(data).expanduser(), split)
     )
     if reading is None and names:
-        void = [255, *(code for code, name in names.items() if name == "void")]
+        void = [255, *(code for code, name in names.items() if name.lower() in VOID_NAMES)]
         extra = [] if ignore is None else [ignore] if isinstance(ignore, str | int) else ignore
         reading = make_reading(names, [*void, *extra])
     elif reading is None:
         reading = infer_reading([mask for _, mask in files], class_list, ignore)
+    elif more:
+        drawn = [mask for _, mask in files]
+        reading = reading.extended(names) if names else more_classes(reading, drawn, class_list)
+    elif (
+        class_list
+        and (listed := more_classes(reading, [m for _, m in files[:50]], class_list)).classes
+        == reading.classes
+    ):
+        reading = listed  # its own list may number the same classes differently
     pictures = [Picture(str(image), image) for image, _ in files]
+    masks: list[Mask] = [replace(each, reading=reading) for each in outlines]
     return ImageSet(
-        str(data), pictures, reading.classes, masks=[MaskFile(mask, reading) for _, mask in files]
+        str(data),
+        pictures,
+        reading.classes,
+        masks=masks or [MaskFile(m, reading) for _, m in files],
     )
 
-# %% ../../nbs/data/named_masks.ipynb #48a8c2e1
+
 def locate_images(data: Any) -> Any:
     """What to predict on: a named set's test images, or a folder's images and not its masks."""
     if is_name(data) and data in NAMED:
         return open_masks(data, "test")
-    if not isinstance(data, str | os.PathLike) or not (root := Path(data).expanduser()).is_dir():
+    if not isinstance(data, str | os.PathLike):
         return data
+    if not (root := Path(data).expanduser()).is_dir():
+        return [each.image for each in polygons.read_outlines(root, "test")] or data
     if (root / "masks").is_dir() and (root / "images").is_dir():
         return root / "images"
     found = mask_pairs.among(files := image_files(root), root)

@@ -119,7 +119,7 @@ def with_tags(images: ImageSet, known: Sequence[str] = ()) -> ImageSet:
     if images.values is not None:
         return images
     cells = _texts(images)
-    bits = cells.shape[1] > 1 and cells.isin(ONES).any(axis=None)
+    bits = cells.shape[1] > 1 and cells.isin(BITS - {""}).any(axis=None)
     lists = (_from_bits if bits else _from_text)(images, cells, known)
     counts = Counter(tag for tags in lists for tag in tags)
     spelling = {folded(tag): tag for tag, _ in reversed(counts.most_common())}

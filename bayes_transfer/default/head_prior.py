@@ -14,13 +14,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..inference.laplace import Laplace
 from ..networks import dinov2
 from ..networks.backbones import Backbone, open_backbone
-from ..networks.network import Spec
 from bayes_transfer.storage.files import (
     PathLike,
     check_stamp,
@@ -81,25 +79,19 @@ def _weights(backbone: Backbone) -> str:
 def head_prior(
     classes: Sequence[str],
     laplace: Laplace,
-    backbones: Mapping[str, Backbone],
+    backbone: Backbone,
     tensors: Mapping[str, Tensor],
     info: Mapping[str, Any],
 ) -> HeadPrior:
-    """`tensors` and `info` say how the features are made. `backbones` are by their roles."""
-    rank = min(info["images"] // 2, MOST_BYTES // (2 * laplace.rows.shape[1]))
+    """`tensors` and `info` say how the features are made."""
     mean = laplace.mean.half() if len(classes) > 1 else laplace.mean  # a number may have any size
-    own = {"mean": mean, "rows": laplace.rows[:rank].half(), "curvature": laplace.curvature}
+    rows = laplace.rows[: MOST_BYTES // (2 * laplace.rows.shape[1])].half()
+    own = {"mean": mean, "rows": rows, "curvature": laplace.curvature, **tensors}
+    own |= {f"buffer/{k}": v for k, v in backbone.module.named_buffers() if "running_" in k}
     facts = {"method": "head", "precision": laplace.precision, **info}
-    for role, backbone in backbones.items():
-        state, weights = backbone.module.state_dict(), dict(backbone.module.named_parameters())
-        own |= {
-            f"{role}/{name}": buffer
-            for name, buffer in state.items()
-            if "running_" in name and name not in weights
-        }
-        facts[role] = asdict(backbone.spec) | {"weights": _weights(backbone)}
-    own = {name: tensor.detach().cpu().clone() for name, tensor in {**own, **tensors}.items()}
-    return HeadPrior(list(classes), json.loads(json.dumps(facts)), own, backbones["backbone"])
+    facts["backbone"] = asdict(backbone.spec) | {"weights": _weights(backbone)}
+    own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in own.items()}
+    return HeadPrior(list(classes), json.loads(json.dumps(facts)), own, backbone)
 
 
 def restored(tensors: dict[str, Tensor], header: Mapping[str, str], path: Path) -> HeadPrior:
@@ -118,10 +110,10 @@ def read_head_prior(path: Path) -> HeadPrior:
     return restored(tensors, header, path)
 
 # %% ../../nbs/default/head_prior.ipynb #c3e3893a
-def backbone_for(prior: HeadPrior, given: Backbone | None, role: str = "backbone") -> Backbone:
-    stored = prior.info[role]
+def backbone_for(prior: HeadPrior, given: Backbone | None) -> Backbone:
+    stored = prior.info["backbone"]
     name, advice = stored["name"], f"The prior is for a head on {stored['name']}"
-    if given is None and role == "backbone" and prior._backbone is not None:
+    if given is None and prior._backbone is not None:
         return prior._backbone
     if given is None and name != dinov2.NAME and name.split(".")[0] != stored["architecture"]:
         raise ValueError(f"{advice}, whose weights it does not hold. Pass them as backbone=.")
@@ -130,8 +122,8 @@ def backbone_for(prior: HeadPrior, given: Backbone | None, role: str = "backbone
             f"{advice}, and {backbone.spec.name} has other weights. Pass the backbone that its "
             "model was fitted with, or leave backbone= out if that was chosen for you."
         )
-    module, start = copy.deepcopy(backbone.module), f"{role}/"
+    module, start = copy.deepcopy(backbone.module), "buffer/"
     buffers = {k.removeprefix(start): v for k, v in prior._tensors.items() if k.startswith(start)}
     module.load_state_dict(buffers, strict=False)
-    spec: Spec = replace(backbone.spec, mean=tuple(stored["mean"]), std=tuple(stored["std"]))
+    spec = replace(backbone.spec, mean=tuple(stored["mean"]), std=tuple(stored["std"]))
     return replace(backbone, module=module, spec=spec)

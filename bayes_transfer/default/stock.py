@@ -10,7 +10,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -65,6 +65,15 @@ class Stock:
         splits = cross_validation(strata, self.groups, self.digests, fraction, seed)
         return [split for split in splits if len(split.val)]
 
+    def subset(self, rows: Indices) -> Self:
+        lists: dict[str, Any] = {
+            k: [getattr(self, k)[row] for row in rows] for k in ("names", "digests", "group_names")
+        }
+        blocks = {name: block[rows] for name, block in self.blocks.items()}
+        return replace(
+            self, blocks=blocks, targets=self.targets[rows], families=self.families[rows], **lists
+        )
+
     def _near_copies(self, other: Self) -> Indices:
         """For each of the other's images, the row of the one here that it nearly is, or -1."""
         ours, theirs = self.blocks["last"].float(), other.blocks["last"].float()
@@ -112,5 +121,5 @@ def from_stored(tensors: Mapping[str, Tensor], header: Mapping[str, str], path: 
     facts = json.loads(header["stock"])
     facts["views"] = [View(*view) for view in facts["views"]]
     facts["prior"] = restored(under("prior/"), facts["prior"], path) if "prior" in facts else None
-    arrays = {name: tensors[name].numpy() for name in ("targets", "families")}
-    return Stock(under("block/"), **arrays, **facts)
+    facts |= {name: tensors[name].numpy() for name in ("targets", "families")}
+    return Stock(under("block/"), **facts)

@@ -23,7 +23,7 @@ from ..storage.work import Work
 from ..training.chains import Chains, Finished, Point
 from ..training.records import Chosen
 from ..training.scales import FIRST_VARIANCE, LEARNERS
-from ..uncertainty import Array, tempered
+from ..uncertainty import Array
 
 # %% ../../nbs/default/trial.ipynb #2f4f3b11
 FOLDS, WARM = 2, 1e-2

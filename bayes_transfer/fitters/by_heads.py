@@ -197,9 +197,7 @@ class HeadFitter(DefaultFitter):
             f = replace(f, own_views=[View(*view) for view in prior.info["views"]])
         if (settled := self._settle(screen.in_time(f), screen, prior)).chosen["head"] == "prior":
             return settled
-        warn_unused(
-            "these images are predicted better without it, or its labels disagree with them"
-        )
+        warn_unused("these labels disagree with it, or are predicted better without it")
         return None
 
     def _from_scratch(self, screen: Screen) -> Settled:
@@ -215,7 +213,8 @@ class HeadFitter(DefaultFitter):
         prices, number = screen.prices, count()
         price, chains = prices.chain(f), trial.chains(len(self.splits))
         if prices.budget.given and chains * price > prices.budget.left:
-            return f"not tried: it needs time_budget={prices.budget.needed_for(chains * price):.0f} or so"
+            needed = prices.budget.needed_for(chains * price)
+            return f"not tried: it needs time_budget={needed:.0f} or so"
 
         def starting() -> None:
             """Most trials end with the first chain, so the others count only once it has led."""

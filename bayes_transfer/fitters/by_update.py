@@ -45,7 +45,7 @@ def _by_path(images: ImageSet, stock: Stock) -> dict[int, str]:
         dict(zip(stock.names, stock.digests, strict=True)),
         (images.read_as or {}).get("file"),
     )
-    cells = images.names if images.cells is None or not heading else images.cells[heading].tolist()
+    cells = images.names if images.cells is None else images.cells.get(heading, images.names)
     found = {}
     for row, (picture, cell) in enumerate(zip(images.pictures, map(str, cells), strict=True)):
         if isinstance(path := picture.source, Path):
@@ -86,8 +86,8 @@ def _advice(stock: Stock, strange: Array) -> list[str]:
     if len(strange) >= 10 and strange.mean() > 0.5:
         reasons.append(f"{strange.mean():.0%} of the new images are unlike the earlier ones")
     advice = (
-        f"A full refit has become worthwhile: {' and '.join(reasons)}. An update keeps the backbone "
-        "and the image size. If you have all the images, pass them to fit, to choose those again."
+        f"A full refit has become worthwhile: {' and '.join(reasons)}. An update keeps the "
+        "backbone and the image size. Pass all the images to fit, to choose those again."
     )
     return [advice] * bool(reasons)
 
@@ -145,8 +145,7 @@ class Update:
         return contest.predictor(readout, chosen, fit.predictor.hardware), chosen
 
     def _examples(self, rows: Indices) -> Examples:
-        names = [self.group_names[row] for row in rows] if self.group_names else []
-        return Examples(self.fit.task, self.images.subset(rows), group_names=names)
+        return Examples(self.fit.task, self.images, group_names=self.group_names).subset(rows)
 
     def _taken_in(self, stock: Stock) -> tuple[Stock, Array]:
         images, task, known = self.images, self.fit.task, set(stock.digests)
@@ -155,10 +154,10 @@ class Update:
             rows = rows[task.usable(images.subset(rows), self.skip_unreadable)]
             digests |= dict(zip(rows.tolist(), pixel_digests(images.subset(rows)), strict=True))
         old = sorted(row for row, key in digests.items() if key in known)
-        stock, changed = self._correct(stock, old, [digests[row] for row in old])
+        stock, changed = _corrected(stock, [digests[row] for row in old], images.targets[old])
         new, strange = np.setdiff1d(rows, old), np.zeros(0, bool)
         log.info(
-            f"  {len(new)} are new, and {len(old)} are known, of which {changed} change their labels"
+            f"  {len(new)} are new, and {len(old)} are known, of which {changed} are corrected"
         )
         if len(new):
             added, strange = self._read(without_leaks(self._examples(new)))
@@ -169,16 +168,13 @@ class Update:
             stock = stock + replace(added, names=names)
         return stock, strange
 
-    def _correct(self, stock: Stock, rows: list[int], digests: list[str]) -> tuple[Stock, int]:
-        return _corrected(stock, digests, self.images.targets[rows])
-
     def _in_new_terms(self) -> Stock:
         task, old, classes = self.fit.task, self.fit.classes, self.images.classes
         if added := [name for name in classes if name not in old]:
             log.info(f"  New {task.noun}: {listing(added, 100)}")
         if added and self.images.values is not None:
             warnings.warn(
-                f"The earlier images are taken not to have {listing(added)}. List again any that do.",
+                f"The earlier images are taken to lack {listing(added)}. List any that do not.",
                 stacklevel=4,
             )
         targets = _retargeted(self.stock.targets, task.places(old, classes), len(classes))

@@ -28,7 +28,7 @@ def _head(chosen: Chosen) -> str:
     if chosen["head"] == "prior":
         return f"under the prior, with {chosen['scale']:.3g} times its covariance"
     if chosen["head"] == "probe":
-        return "the probe, which nothing beat"
+        return "the probe, on the last layer"
     largest = [f"{name} {share:.0%}" for name, share in chosen.get("shares", {}).items()]
     return f"on {listing(largest, 4) or 'pixels'}; views: {chosen['views']}"
 

@@ -35,7 +35,9 @@ def second_opinion(features: Tensor, labels: Indices, classes: int, groups: Indi
     for _ in range(ROUNDS):
         means = left_out_means(kernel, targets, NOISE / trust, groups)
         tried = ((means * sharpness).softmax(1) for sharpness in np.geomspace(1, 50, 18))
-        probs = max(tried, key=lambda p: float((p[rows, labels] + WRONG / classes).log().sum()))
+        probs: Tensor = max(
+            tried, key=lambda p: float((p[rows, labels] + WRONG / classes).log().sum())
+        )
         right = (1 - WRONG) * (own := probs[rows, labels])
         trust = (right / (right + WRONG * (1 - own) / (classes - 1))).clamp_min(1e-3).square()
     return probs.float()

@@ -6,6 +6,7 @@
 __all__ = ['SCALES', 'surprises', 'lead', 'fit_under', 'agreement']
 
 # %% ../../nbs/inference/handed_on.ipynb #ed1fdb51
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,7 +36,7 @@ def lead(
     return float(gains.mean()), float(gains.std()) / len(gains) ** 0.5 if len(gains) > 1 else np.inf
 
 # %% ../../nbs/inference/handed_on.ipynb #abfc6707
-SCALES = (1.0, 0.1, 10.0, 100.0)
+SCALES = (1.0, 0.1, 0.01, 10.0)
 
 
 def _choose(whole: Regression, prior: Laplace, splits: Splits) -> Heads:
@@ -75,4 +76,4 @@ def agreement(prior: Laplace, features: Tensor, targets: Array, likelihood: Like
         likelihood.as_numbers(torch.from_numpy(targets)),
     )
     each = ((outputs - outputs.mean(0)) * (numbers - numbers.mean(0))).sum(1)
-    return float(each.mean() / each.std().clamp_min(1e-12)) * len(each) ** 0.5
+    return float(each.mean() / each.std().clamp_min(1e-12)) * math.sqrt(len(each))

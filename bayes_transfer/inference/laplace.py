@@ -24,7 +24,8 @@ def with_bias(features: Tensor) -> Tensor:
 def principal_rows(rows: Tensor) -> Tensor:
     """Orthogonal rows with the same RᵀR, the longest first."""
     squares, turn = torch.linalg.eigh((wide := rows.double()) @ wide.T)
-    return (turn[:, squares > 1e-10 * squares[-1]].T @ wide).flip(0).float()
+    turned: Tensor = turn[:, squares > 1e-10 * squares[-1]].T @ wide
+    return turned.flip(0).float()
 
 # %% ../../nbs/inference/laplace.ipynb #f640f479
 class Laplace(NamedTuple):

@@ -141,7 +141,7 @@ class Regression(NamedTuple):
         return _minimise(objective, start, guess, tolerance)
 
     def mode(self, precision: float, start: Tensor, tolerance: float) -> Tensor:
-        """Under N(0, 1/precision). A class that the images lack gets a low bias, as in the probe."""
+        """Under N(0, 1/precision). A class that the images lack gets a low bias."""
         present, targets = self.likelihood.present(self.targets, self.outputs)
         zero = torch.zeros_like(start := start[present])
         prior = Laplace(zero, zero[:0], zero[:, 0], precision)

@@ -16,7 +16,8 @@ NOISE = 0.03  # for features whose total variance is 1
 def _given(pool: Tensor, labelled: Tensor) -> Tensor:
     """The pool's features, in units in which the posterior is round."""
     precision = torch.eye(pool.shape[1]) + labelled.double().T @ labelled.double() / NOISE
-    return pool @ torch.linalg.cholesky(torch.linalg.inv(precision)).float()
+    root: Tensor = torch.linalg.cholesky(torch.linalg.inv(precision))
+    return pool @ root.float()
 
 
 def pick(
@@ -26,7 +27,7 @@ def pick(
     centre, deviation = pool.mean(0), float(pool.var(0, correction=0).sum()) ** 0.5 or 1.0
     x = _given((pool - centre) / deviation, (labelled - centre) / deviation)
     moments = x.T @ (weights[:, None] * x)
-    total, reach, rows, gains = float(moments.trace()) or 1.0, x @ moments, [], []
+    total, reach, rows, gains = float(moments.trace()) or 1.0, x @ moments, list[int](), []
     for _ in range(count):
         own = torch.einsum("ij,ij->i", x, x)
         gain = torch.einsum("ij,ij->i", x, reach) / (own + NOISE)

@@ -74,7 +74,9 @@ def write_model(path: PathLike, fit: Fit) -> None:
     if fit.stock is not None:
         others["features"] = _write(folder, "features", *stock.stored(fit.stock))
     extras = predictor.samples[0].stored() | {"decoding": asdict(seen.decoding)}
-    extras |= {"reading": seen.reading.stored()} if seen.reading else {"trained_on": seen.digests}
+    extras |= {"trained_on": seen.digests} | (
+        {"reading": seen.reading.stored()} if seen.reading else {}
+    )
     if predictor.calibration != UNCALIBRATED:
         extras["calibration"] = predictor.calibration.stored()
     index = {"task": fit.task.name, "classes": fit.classes, "backbone": asdict(fit.backbone)}

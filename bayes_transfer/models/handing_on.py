@@ -7,27 +7,45 @@ __all__ = ['prior_of']
 
 # %% ../../nbs/models/handing_on.ipynb #3bf3e582
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from ..default.head_prior import HeadPrior, head_prior
 from ..fitters.by_update import backbone_of
 from ..fitters.fitter import Fit
+from ..inference.laplace import Laplace, Spread
 from .unfamiliar import NO_POSTERIOR
 from ..networks.layers import Layered
+from ..networks.pixel_net import PixelNet
 from ..prior import GaussianPrior
 from ..swag import SWAG
 
 # %% ../../nbs/models/handing_on.ipynb #c0dcd1e6
-def _over_the_head(fit: Fit, net: Layered) -> HeadPrior:
-    assert (spread := fit.predictor.spread) is not None
+def _facts(fit: Fit, **more: Any) -> dict[str, Any]:
+    images = fit.record["data"]["images"] + (fit.record["prior"] or {}).get("images", 0)
+    return {"task": fit.task.name, "images": images, "image_size": fit.recipe.image_size} | more
+
+
+def _over_the_head(fit: Fit, net: Layered, spread: Spread) -> HeadPrior:
+    info = _facts(fit, views=net.layout.views, widths=net.layout.widths)
+    info["shares"] = fit.record["chosen"]["shares"]
     laplace = spread.about(torch.cat([net.head.weight, net.head.bias[:, None]], 1))
-    inherited = (fit.record["prior"] or {}).get("images", 0)
-    info = {"task": fit.task.name, "images": fit.record["data"]["images"] + inherited}
-    info |= {"image_size": fit.recipe.image_size, "views": net.layout.views}
-    info |= {"widths": net.layout.widths, "shares": fit.record["chosen"]["shares"]}
+    laplace = laplace._replace(rows=laplace.rows[: info["images"] // 2])
     scaling = {"centre": net.centre, "scale": net.scale}
-    return head_prior(fit.classes, laplace, {"backbone": backbone_of(fit)}, scaling, info)
+    return head_prior(fit.classes, laplace, backbone_of(fit), scaling, info)
+
+
+def _over_the_pixels(fit: Fit, net: PixelNet) -> HeadPrior:
+    """It holds the fine network itself, which is small."""
+    state, info = net.state_dict(), _facts(fit, fine=net.layout.fine, sizes=net.sizes)
+    more = info["images"] / fit.record["data"]["images"]  # the images behind its own prior count
+    names = ("centre", "basis", "scale", "hidden")
+    tensors = {k: v for k, v in state.items() if k in names or k.startswith("fine.")}
+    tensors |= {"hidden_rows": state["hidden_rows"][:256].half()}
+    tensors |= {"hidden_curvature": more * state["hidden_curvature"]}
+    output = Laplace(net.output, state["output_rows"], more * state["output_curvature"], 0.0)
+    return head_prior(fit.classes, output, backbone_of(fit), tensors, info)
 
 
 def _over_the_backbone(fit: Fit) -> GaussianPrior:
@@ -45,8 +63,11 @@ def _over_the_backbone(fit: Fit) -> GaussianPrior:
 
 
 def prior_of(fit: Fit) -> HeadPrior | GaussianPrior:
-    if fit.predictor.spread is not None and isinstance(net := fit.predictor.samples[0], Layered):
-        return _over_the_head(fit, net)
+    net, spread = fit.predictor.samples[0], fit.predictor.spread
+    if isinstance(net, PixelNet):
+        return _over_the_pixels(fit, net)
+    if isinstance(net, Layered) and spread is not None:
+        return _over_the_head(fit, net, spread)
     if "lr" not in fit.record["chosen"]:
         raise ValueError(f"prior {NO_POSTERIOR}")
     return _over_the_backbone(fit)

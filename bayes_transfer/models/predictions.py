@@ -108,7 +108,6 @@ class Outputs(NamedTuple):
 def outputs(
     predictor: Predictor, recipe: Recipe, width: int, images: ImageSet, false_alarms: float = 0.05
 ) -> Outputs:
-    number("false_alarms", false_alarms, most=1)
     found = [
         *np.empty((2, len(images), width), np.float32),
         *np.empty((2, len(images)), np.float32),
@@ -126,6 +125,7 @@ def outputs(
 
 
 def variances_of(predictor: Predictor, found: Array, false_alarms: float) -> Variances | None:
+    number("false_alarms", false_alarms, most=1)
     spread = predictor.spread
     return None if spread is None else Variances(found, spread.usual.cpu().numpy(), false_alarms)
 

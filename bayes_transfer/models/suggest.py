@@ -8,6 +8,7 @@ __all__ = ['WIDEST', 'Glimpse', 'suggest']
 # %% ../../nbs/models/suggest.ipynb #315f0a59
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +20,16 @@ from ..basics.checks import whole
 from ..basics.progress import log, track
 from ..data.copies import among
 from ..data.named import open_images
+from ..data.named_masks import locate_images
 from ..data.sets import ImageSet
 from ..fitters.fitter import Fit
 from ..inference.picking import pick
 from .model import Model
+from .unfamiliar import NO_POSTERIOR
 from ..networks import dinov2, hardware
 from ..networks.backbones import Backbone, open_backbone
 from ..networks.layers import Layered, Reader, view_batches, views_for
+from ..networks.mask_maps import pieces
 from ..recipes.recipe import Recipe
 from ..storage.files import PathLike
 
@@ -44,6 +48,18 @@ def _by_backbone(images: ImageSet, backbone: Backbone, size: int, device: Any) -
         with torch.no_grad(), machine.autocast():
             last = reader.blocks(pixels.to(machine.device))["last"]
         yield Glimpse(last, torch.ones(len(last)))
+
+
+def _by_segmenter(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
+    """An image weighs as much as its pixels' mean doubt. DeepLab gives no features of the whole."""
+    if fit.predictor.spread is None:
+        raise ValueError(f"suggest with a segmenter {NO_POSTERIOR} Or leave model= out.")
+    for _, group in groupby(pieces(fit.predictor, images.pictures), lambda piece: piece.tile.image):
+        doubts = []
+        for piece in group:
+            doubts.append(fit.task.likelihood.doubt(piece.probs.flatten(1).T[::7]))
+        assert piece.last is not None
+        yield Glimpse(piece.last, torch.cat(doubts).mean()[None])
 
 
 def _by_model(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
@@ -77,7 +93,7 @@ def _narrowed(features: Tensor) -> Tensor:
 
 def _pool(data: Any, model: Model | None, skip_unreadable: bool) -> ImageSet:
     if model is None:
-        images = open_images(data)
+        images = open_images(locate_images(data))
         images = images.decoded_by(images.choose_decoding(None))
         return images.subset(images.check_readable(skip_unreadable))
     images = model._as_trained(model._images(data))
@@ -118,8 +134,10 @@ def suggest(
         start = open_backbone(backbone if backbone is not None else dinov2.NAME)
         glimpses, stock = _by_backbone(images, start, image_size or 112, device), None
     else:
-        glimpses, stock = _by_model(images, model._fit), model._fit.stock
-    found = [(_narrowed(x), w) for x, w in track(glimpses, -(-len(images) // 32), "features")]
+        look = _by_segmenter if model._fit.task.by_pixel else _by_model
+        glimpses, stock = look(images, model._fit), model._fit.stock
+    batches = len(images) if model and model._fit.task.by_pixel else -(-len(images) // 32)
+    found = [(_narrowed(x), weight) for x, weight in track(glimpses, batches, "features")]
     pool, weights = (torch.cat(part) for part in zip(*found, strict=True))
     labelled = pool[:0] if stock is None else _narrowed(stock.blocks["last"])
     rows, gains = pick(pool, labelled, weights + 1e-6, min(n, len(images)))

@@ -37,7 +37,7 @@ class Network(nn.Module):
 
     def __init__(self, backbone: nn.Module, head: nn.Module, spec: Spec) -> None:
         super().__init__()
-        self.backbone, self.head = backbone, head
+        self.backbone, self.head, self.spec = backbone, head, spec
         self.register_buffer("mean", 255 * torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(spec.std).view(3, 1, 1), persistent=False)
 

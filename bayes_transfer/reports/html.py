@@ -7,7 +7,7 @@ __all__ = ['TEMPLATE', 'Rows', 'SHOWN', 'Table', 'Gallery', 'embedded', 'gallery
 
 # %% ../../nbs/reports/html.ipynb #2ada6e4b
 import base64
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple
@@ -99,8 +99,8 @@ def unfamiliar_gallery(
         return []
     flags, score = columns["unfamiliar"], columns["unfamiliarity"]
     note = (
-        f"{flags.sum()} of {len(flags)} are unlike the training images, where 5% would be by chance. "
-        "A typical training image scores 1."
+        f"{flags.sum()} of {len(flags)} are unlike the training images, where 5% would be by "
+        "chance. A typical training image scores 1."
     )
     rows = np.argsort(-score)[: flags.sum()].tolist()
     return [gallery(title, images, rows, lambda row: [f"scores {score[row]:.1f}"], note)]
@@ -111,7 +111,7 @@ def render(
     images: ImageSet,
     verdict: str,
     tables: Sequence[Table],
-    plots: dict[str, Figure],
+    plots: Mapping[str, Figure],
     galleries: Sequence[Gallery],
 ) -> str:
     about = {

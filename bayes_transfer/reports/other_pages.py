@@ -15,7 +15,9 @@ from matplotlib.figure import Figure
 
 from .. import uncertainty
 from ..basics.checks import listing
+from ..data.masks import IGNORED
 from ..data.sets import ImageSet
+from ..models.unfamiliar import Found
 from . import figures
 from .html import Rows, Table, gallery, render, unfamiliar_gallery
 
@@ -120,13 +122,26 @@ def number_page(model: str, images: ImageSet, found: Any) -> str:
     return render(model, images, verdict, [_scores(scores), intervals], plots, galleries)
 
 # %% ../../nbs/reports/other_pages.ipynb #6da808b8
-def mask_page(
-    model: str, images: ImageSet, scores: Mapping[str, Any], plots: dict[str, Figure], found: Any
-) -> str:
+def _wrong_share(found: Any, images: ImageSet) -> float:
+    assert images.masks is not None
+    known = (truth := images.masks[0].open()) != IGNORED
+    return float((found.masks[0] != truth)[known].sum() / max(known.sum(), 1))
+
+
+def mask_page(model: Any, images: ImageSet) -> str:
+    """Images are predicted one at a time, so that only a few masks are ever held."""
+    scores, wrong, each = model.evaluate(images), [], []
+    for one in (images.subset(np.array([row])) for row in range(len(images))):
+        wrong.append(_wrong_share(found := model.predict(one), one))
+        each += [found._variances] if found._variances else []
+    joined = each[0]._replace(found=np.concatenate([v.found for v in each])) if each else None
     columns = {"IoU": scores["iou"], "Dice": scores["dice_by_class"]}
     tables = [
         _scores(scores),
         _by_name("By class", "Over all the images' pixels together.", columns),
     ]
+    plots = {"Some of the images": model.plot(images)}
+    plots["The worst"] = model.plot(images.subset(np.argsort(wrong)[::-1][:4]))
     verdict = f"It has {scores['pixel_accuracy']:.1%} of the pixels right."
-    return render(model, images, verdict, tables, plots, unfamiliar_gallery(images, found))
+    galleries = unfamiliar_gallery(images, Found(_variances=joined))
+    return render(repr(model), images, verdict, tables, plots, galleries)

@@ -130,7 +130,7 @@ def _doubtful(model: Model, audit: pd.DataFrame) -> Gallery:
         )
         for row in odd.head(SHOWN).itertuples()
     ]
-    note = f"The other images suggest another class for {len(odd)} of the {len(audit)} training images."
+    note = f"The others suggest another class for {len(odd)} of the {len(audit)} training images."
     return Gallery("Doubtful labels", note, entries)
 
 
@@ -157,7 +157,7 @@ def page(model: Any, images: ImageSet, others: ImageSet | None, audit: pd.DataFr
     figures.reliability(left, {"": [uncertainty.bin_sums(confidence, correct, True, bins)]})
     figures.risk_curves(right, {"": curve})
     counts = np.bincount(labels * classes + predicted, minlength=classes**2).reshape(classes, -1)
-    by_class = "Recall is the share of a class that was found, and precision the share of its answers that were right."
+    by_class = "Recall is the share of a class that was found; precision, of answers that held."
     deferring = "Chosen on these images, so expect a little more error on new ones."
     tables = [
         Table(
@@ -169,7 +169,7 @@ def page(model: Any, images: ImageSet, others: ImageSet | None, audit: pd.DataFr
         Table("Prediction sets", "How often a set holds the true class.", _set_rows(found, labels)),
         Table("Deferring", deferring, _defer_rows(curve)),
     ]
-    plots = {"Reliability, and error when deferring": figure}
+    plots: dict[str, Figure] = {"Reliability, and error when deferring": figure}
     plots["Confusion matrix"] = figures.confusion(counts, [*map(legible, found.classes)])
     galleries = _extremes(images, found) + unfamiliar_gallery(images, found)
     galleries += (

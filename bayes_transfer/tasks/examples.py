@@ -16,7 +16,7 @@ import numpy as np
 
 from ..basics.checks import flag, listing
 from ..basics.progress import log
-from ..basics.splits import Indices, Split, folds, folds_in_order, subset
+from ..basics.splits import Indices, Split, folds, subset
 from ..data.columns import AUTO, ROLES, TableOptions
 from ..data.copies import among
 from ..data.groups import group_names, numbered
@@ -36,10 +36,7 @@ def cross_validation(
     strata: Indices, groups: Indices | None, digests: Sequence[str], fraction: float, seed: int
 ) -> list[Split]:
     """A small validation set is noisy, so what is cheap gets several."""
-    count = 5 if len(strata) < 2000 else 1
-    if not digests:
-        return folds(strata, groups, fraction, seed, count)
-    return folds_in_order(np.argsort(digests, kind="stable"), strata, groups, fraction, seed, count)
+    return folds(strata, groups, fraction, seed, 5 if len(strata) < 2000 else 1, digests)
 
 
 class Validation(NamedTuple):
@@ -62,6 +59,17 @@ class Examples:
     def images(self) -> ImageSet:
         """All that a final fit trains on."""
         return self.train if self.val is None else self.train + self.val
+
+    def subset(self, rows: Indices) -> "Examples":
+        """Some of `images`, with no validation set of their own."""
+        names = [*self.group_names, *[""] * len(self.images)]
+        return Examples(
+            self.task,
+            self.images.subset(rows),
+            group_names=[names[row] for row in rows],
+            families=None if self.families is None else self.families[rows],
+            digests=[self.digests[row] for row in rows if self.digests],
+        )
 
     def validation(self, fraction: float, seed: int, by_content: bool = False) -> Validation:
         """Splits of `images`. `by_content`, they do not depend on the order of the files."""

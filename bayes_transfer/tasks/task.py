@@ -40,6 +40,7 @@ class Task(ABC):
     likelihood: Likelihood
     recipe = Recipe()  # the defaults
     unused_settings: tuple[str, ...] = ("zoom",)  # the fields of `Recipe` that mean nothing to it
+    by_pixel = False
     chooses_views = False  # where a crop may cut off what is to be predicted
 
     @abstractmethod
