@@ -6,7 +6,7 @@ export JUPYTER_PREFER_ENV_PATH := 1
 PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
-	tables check-gpu bench bench-quality bench-default bench-budget
+	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks
 
 install: .venv/notebooks.stamp
 
@@ -84,6 +84,12 @@ tables: install
 
 bench-budget: install
 	$(BIN)/python -m benchmarks.budget $(ONLY)
+
+bench-next: install
+	$(BIN)/python -m benchmarks.next_week $(ONLY)
+
+bench-tasks: install
+	$(BIN)/python -m benchmarks.other_tasks $(ONLY)
 
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)

@@ -5,6 +5,7 @@ only their number, size and classes matter here.
 """
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import torch
 
 import bayes_transfer as bt
@@ -52,6 +54,18 @@ def synthetic(case: Case) -> tuple[Any, Any]:
     return images + rng.integers(0, 60, images.shape, np.uint8), labels
 
 
+def table(folder: Path) -> pd.DataFrame:
+    """A missing record is an error."""
+    rows = []
+    for name in CASES:
+        record = json.loads((folder / f"{name}.json").read_text())
+        said = re.search(r"about (\d+) s", " ".join(record["said"]))
+        row = {key: record[key] for key in ("images", "classes", "time_budget", "seconds")}
+        row["said at the start"] = f"at least {said[1]} s" if said else ""
+        rows.append(row | {"share of the heads": f"{record['heads_share']:.0%}"})
+    return pd.DataFrame(rows)
+
+
 def timed(work: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
     def wrapped(*arguments: Any) -> Any:
         start, result = time.perf_counter(), work(*arguments)
@@ -66,9 +80,9 @@ def run(name: str) -> None:
     pins: dict[str, Any] = {"backbone": DEFAULT, "image_size": case.side} if case.pinned else {}
     data = synthetic(case)
     with (
-        patch("bayes_transfer.default.readout.fit_heads", timed(fit_heads, heads)),
+        patch("bayes_transfer.default.posterior.fit_heads", timed(fit_heads, heads)),
         patch("bayes_transfer.default.screen.weigh", timed(weigh, heads)),
-        patch("bayes_transfer.fitters.by_heads.weigh", timed(weigh, heads)),
+        patch("bayes_transfer.default.posterior.weigh", timed(weigh, heads)),
         warnings.catch_warnings(record=True) as told,
     ):
         start = time.perf_counter()

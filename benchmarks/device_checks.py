@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import bayes_transfer as bt
 from bayes_transfer.data.batches import Batches
 from bayes_transfer.default import trial
+from bayes_transfer.fitters import by_pixels
 from benchmarks.common import flatten, synthetic_prior
 
 FIT: dict[str, Any] = {"image_size": 32, "steps": 6, "batch_size": 4}
@@ -109,12 +110,17 @@ def _classes(device: str, learned: bool, **options: Any) -> Tensor:
     return torch.from_numpy(model.predict(_images()[0]).probs)
 
 
+def _with_masks(root: Path) -> Path:
+    for i, image in enumerate(_images()[0][:4]):
+        for folder, pixels in {"images": image, "masks": image[..., 0] // 128}.items():
+            (root / folder).mkdir(exist_ok=True, parents=True)
+            Image.fromarray(pixels).save(root / folder / f"{i}.png")
+    return root
+
+
 def _masks(device: str, **options: Any) -> Tensor:
     with tempfile.TemporaryDirectory() as name:
-        for i, image in enumerate(_images()[0][:4]):
-            for folder, pixels in {"images": image, "masks": image[..., 0] // 128}.items():
-                (Path(name) / folder).mkdir(exist_ok=True)
-                Image.fromarray(pixels).save(Path(name) / folder / f"{i}.png")
+        _with_masks(Path(name))
         options |= {"backbone": _network("resnet18"), "device": device, "inference": "map"}
         model = bt.fit(name, task="segmentation", **FIT, **options)
         return torch.from_numpy(model.predict(name).uncertainty[0])
@@ -129,6 +135,28 @@ FITS: dict[str, Callable[..., Tensor]] = {
     "SGLD, ELBO": partial(_classes, learned=False, inference="sgld", chains=1, scale="elbo"),
     "segmentation": _masks,
 }
+
+
+def second_week(task: str, device: str) -> float:
+    """How far a model that was updated, handed on and reopened lies from the same on the CPU."""
+    images, labels = _images()
+    targets = {"multilabel": np.eye(3)[labels], "regression": labels / 2}.get(task, labels)
+
+    def on(device: str, folder: Path) -> Tensor:
+        data: Any = _with_masks(folder / "data") if task == "segmentation" else (images, targets)
+        more = data if task == "segmentation" else ([255 - x for x in images[:6]], targets[:6])
+        options: dict[str, Any] = {"task": task, "image_size": 64, "mixed_precision": False}
+        options |= {"backbone": _network("test_resnet"), "device": device}
+        first = bt.fit(data, **options).update(more)
+        bt.fit(data, prior=first, out=folder / "model", **options)
+        model: Any = bt.load(folder / "model", device=device)
+        bt.suggest([255 - image for image in images[:4]], 2, model=model)
+        return torch.tensor(model.predict(images[:4]).to_frame().unfamiliarity)
+
+    with tempfile.TemporaryDirectory() as name, patch.object(by_pixels, "STEPS", 10):
+        gap = float((on(device, Path(name, "a")) / on("cpu", Path(name, "b")) - 1).abs().max())
+    assert gap < 0.2, f"the scores differ from the CPU's by {gap:.0%}"
+    return gap
 
 
 def fit_with_a_resume(name: str, device: str) -> float:

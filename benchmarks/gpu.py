@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from bayes_transfer import SGHMC
 from bayes_transfer.networks.hardware import Hardware, choose
 from bayes_transfer.storage.files import write_text
+from bayes_transfer.tasks.examples import TASKS
 from bayes_transfer.training.records import versions
 from benchmarks import device_checks
 from benchmarks.common import in_turns, synthetic_prior
@@ -72,6 +73,7 @@ def main(device: str = "cuda", record: Path = RECORD) -> int:
     checks["fused against plain"] = partial(device_checks.fused_against_plain, device)
     checks["conjugate posterior"] = partial(device_checks.conjugate_posterior, device)
     checks |= {k: partial(device_checks.fit_with_a_resume, k, device) for k in device_checks.FITS}
+    checks |= {f"{k}, updated": partial(device_checks.second_week, k, device) for k in TASKS}
     checks["step times"] = partial(step_times, hardware, *((128, 20) if on_gpu else (2, 1)))
     outcomes = {}
     for name, check in checks.items():

@@ -33,11 +33,11 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "polyps": Case("segmentation", "domains/polyps", 20, 120),
-    "cracks": Case("segmentation", "domains/cracks", 20, 120),
-    "camvid": Case("segmentation", "camvid", 20, 120, tested=78),
-    "voc": Case("segmentation", "voc", None, 120),
-    "camvid_all": Case("segmentation", "camvid", None, 120, tested=78),
+    "polyps": Case("segmentation", "domains/polyps", 20),
+    "cracks": Case("segmentation", "domains/cracks", 20),
+    "camvid": Case("segmentation", "camvid", 20, tested=78),
+    "voc": Case("segmentation", "voc"),
+    "camvid_all": Case("segmentation", "camvid", None, 100, tested=78),
     "aerial_multilabel": Case("multilabel", "domains/aerial_multilabel", None, 120),
     "leafcount": Case("regression", "domains/leafcount", None, 120),
 }

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_transfer.reports.tables import markdown
-from benchmarks import quality
+from benchmarks import budget, next_week, other_tasks, quality
 from benchmarks.tasks import TASKS
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -79,12 +79,21 @@ def _quality(table: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
     return table(quality.results(KEPT / "quality", list(TASKS)))
 
 
+def _tasks(task: str, *metrics: str) -> pd.DataFrame:
+    return _formatted(other_tasks.table(KEPT / "tasks", task, *metrics))
+
+
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     **{name: partial(_drawn, name) for name in ("scores", "claims", "controls", "tuning")},
     **{table.__name__: partial(_quality, table) for table in quality.TABLES},
     **{name: partial(_figures, name) for name in ("inputs", "scaling", "memory", "run")},
     "update": partial(_figures, "update", "step"),
     "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),
+    **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
+    "masks": partial(_tasks, "segmentation", "miou", "dice", "ece", "auroc"),
+    "tags": partial(_tasks, "multilabel", "map", "f1", "ece"),
+    "numbers": partial(_tasks, "regression", "mae", "rmse", "r2", "coverage"),
+    "budget": lambda: _formatted(budget.table(KEPT / "budget")),
     "voc": _voc,
     "rescalings": _rescalings,
     "unpinned": _unpinned,

@@ -6,7 +6,6 @@ It needs Linux, for the peak memory, and the weights downloaded already.
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ import torch
 
 import bayes_transfer as bt
 from bayes_transfer.basics.checks import one_of
-from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.networks.backbones import DEFAULT
 from bayes_transfer.storage.files import write_text
 from bayes_transfer.training.records import versions
@@ -25,26 +23,16 @@ from benchmarks.tasks import training_and_test
 
 FOLDER, IMAGES, TESTED = Path("outputs/default"), 200, 300
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "pets_12_megapixels": ("pets", {}),
     "pets_in_a_minute": ("pets", {"time_budget": 60}),
     "cifar10_resnet18": ("cifar10", {"backbone": DEFAULT, "image_size": 64}),
 }
 
 
-def _enlarged(images: ImageSet, folder: Path) -> Path:
-    """As a camera's files would be: slow to decode, and large enough for every size to be tried."""
-    for i, (picture, label) in enumerate(zip(images.pictures, images.strata, strict=True)):
-        (folder / images.classes[label]).mkdir(exist_ok=True)
-        picture.open().resize((3464, 3464)).save(folder / images.classes[label] / f"{i}.jpg")
-    return folder
-
-
-def run(case: str, scratch: Path) -> None:
+def run(case: str) -> None:
     name, arguments = CASES[case]
     train, test = training_and_test(name, 0, TESTED, IMAGES)
-    data = _enlarged(train, scratch) if "megapixels" in case else train
     start = time.perf_counter()
-    model = bt.fit(data, **arguments)
+    model = bt.fit(train, **arguments)
     seconds, peak = time.perf_counter() - start, status("VmHWM")
     record = tested(model, test, seconds) | {"peak_gb": peak / 1e9, "arguments": arguments}
     record["seconds_a_prediction"] = (time.perf_counter() - start - seconds) / len(test)
@@ -59,8 +47,7 @@ if __name__ == "__main__":
     for case in cases:
         one_of("case", case, CASES)
     if len(cases) == 1:
-        with tempfile.TemporaryDirectory() as scratch:
-            run(cases[0], Path(scratch))
+        run(cases[0])
     else:
         for case in cases:
             subprocess.run([sys.executable, "-m", "benchmarks.unpinned", case], check=True)

@@ -106,3 +106,34 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def thinned(net):
+    """With most channels zeroed, so that a stored fixture compresses well."""
+    with torch.no_grad():
+        for weight in net.parameters():
+            for axis in range(min(weight.ndim, 2)):
+                weight.transpose(0, axis)[torch.arange(weight.shape[axis]) % 256 >= 6] = 0
+    return net
+
+
+def small_resnet():
+    import timm
+
+    net, rng = timm.create_model("test_resnet", num_classes=0), np.random.default_rng(0)
+    for weight in net.parameters():  # NumPy's draws are the same with every torch
+        weight.data = torch.tensor(
+            rng.integers(-3, 5, weight.shape) / (2 if weight.ndim == 1 else 32)
+        ).float()
+    return thinned(net)
+
+
+def head_examples(root):
+    """What the models of each task in stored/model-3.tar.xz were fitted to."""
+    images, labels = colour_images(4, 0)
+    return {
+        "classification": (images, labels),
+        "multilabel": (images, [[name] * (name != "blue") for name in labels]),
+        "regression": (images, images[..., 0].mean((1, 2))),
+        "segmentation": write_stripes(root / "more_stripes"),
+    }

@@ -15,7 +15,7 @@ from bayes_transfer import cli
 
 NBS = Path(bt.__file__).parents[1] / "nbs"
 CHAPTERS = "swag prior rescale sgmcmc classification segmentation uncertainty".split()
-MADE_BY_FIT = ("Classifier", "Segmenter", "Predictions")  # so their constructors are not public
+MADE_BY_FIT = "Classifier Segmenter Tagger Regressor Predictions HeadPrior".split()  # by no user
 
 
 def _cells(notebook):

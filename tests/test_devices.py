@@ -47,6 +47,8 @@ for mix_up in (
 device_checks.fused_against_plain("pretend")
 for name in device_checks.FITS:
     device_checks.fit_with_a_resume(name, "pretend")
+for task in ("classification", "segmentation"):
+    device_checks.second_week(task, "pretend")
 
 net = TinyNet().to("pretend")
 prior, weights = bt.GaussianPrior.isotropic(net, 0.1), dict(net.named_parameters())

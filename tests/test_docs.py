@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from helpers import colour_images, write_folders
 
 from bayes_transfer.cli import main
 from bayes_transfer.default import screen
@@ -27,11 +28,13 @@ def test_every_snippet_of_the_readme_runs(photos, small_timm, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     shutil.copytree(photos, "photos")
     shutil.copytree(photos / "held" / "red", "photos/new")
+    for seed, name in enumerate(("week2", "site_b"), 3):
+        write_folders(Path("photos", name), *colour_images(4, seed))
     text, names = (ROOT / "README.md").read_text(encoding="utf-8"), {}
     for code in re.findall(r"(?s)```python\n(.*?)```", text):
         exec(code, names)
     commands = re.findall(r"(?m)^bayes-transfer (.*)", text)
-    assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 0]
+    assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 0, 0]
     assert names["found"].labels == ["red"] * 10 and names["optimizer"].state
     assert Path("predictions.csv").exists() and Path("report.html").exists()
 

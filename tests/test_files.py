@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TinyNet, colour_images, stripes
+from helpers import TinyNet, colour_images, head_examples, stripes
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
@@ -126,3 +126,15 @@ def test_a_segmenter_of_format_3_keeps_its_rates_and_its_reading(stored):
     index.write_text(json.dumps(content))
     other = bt.load(index.parent, device="cpu").predict(image).uncertainty[0][::12, ::12]
     assert np.abs(other - entropy).max() > 1e-3
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel", "regression", "segmentation"])
+def test_a_default_model_of_format_3_and_a_heads_prior_of_format_1(task, stored, tmp_path):
+    table, fingerprint = wanted(stored, "heads")[task]
+    model, prior = bt.load(stored / task), bt.load_prior(stored / f"{task}.safetensors")
+    found = model.predict(colour_images(2, 2)[0]).to_frame()
+    for name, values in table.items():
+        assert found[name].tolist() == pytest.approx(values, rel=0.02, abs=1e-3)
+    assert prior.fingerprint == fingerprint == model._fit.stock.prior.fingerprint
+    updated = model.update(head_examples(tmp_path)[task])
+    assert updated.record["data"]["images"] == model.record["data"]["images"]

@@ -16,10 +16,13 @@ from sklearn import metrics
 import bayes_transfer as bt
 from bayes_transfer.cli import main
 from bayes_transfer.data.masks import IGNORED, check_masks
+from bayes_transfer.data.named import open_images
 from bayes_transfer.data.named_masks import open_masks
+from bayes_transfer.default.pixel_posterior import Projection
 from bayes_transfer.fitters import by_pixels
 from bayes_transfer.inference import pixel_head
 from bayes_transfer.networks import deeplab
+from bayes_transfer.networks.mask_maps import pieces
 from bayes_transfer.tasks.masks import PixelScores
 
 TINTS = np.array([[40, 40, 40], [190, 40, 40], [40, 190, 40], [40, 40, 190]])
@@ -291,3 +294,17 @@ def test_coco_splits_are_matched_by_name_and_faults_are_named(tmp_path):
             lay_out(tmp_path / "part", {"a.png": None, "b.png": None, "a.json": labelme("a.png")}),
             "train",
         )
+
+
+def test_whole_masks_are_what_the_head_gives_at_each_pixel(tmp_path):
+    predictor = fit(write(tmp_path, range(3)), image_size=160)._fit.predictor
+    net, image, cpu = predictor.samples[0], scene(9)[0], predictor.hardware
+    y, x = torch.arange(64 * 80) // 80, torch.arange(64 * 80) % 80
+    points = torch.stack([(x + 0.5) / 80, (y + 0.5) / 64], 1)
+    rows = net.rows(net.scene(Image.fromarray(image), cpu), points, cpu)
+    logits = pixel_head.Head(net.hidden, net.output)(
+        Projection(net.centre, net.basis, net.scale)(rows)
+    )
+    wanted = ((logits + net.offset) / predictor.calibration.softmax_temperature).softmax(1)
+    (piece,) = pieces(predictor, open_images(image).pictures)
+    torch.testing.assert_close(piece.probs.flatten(1).T, wanted, atol=0.01, rtol=0)

@@ -93,6 +93,8 @@ def test_a_classifier_of_format_2_predicts_the_same_and_again_once_saved(stored,
         assert model.record == json.loads((stored / name / "model.json").read_text())["record"]
         with pytest.raises(ValueError, match="24 of these images were trained on"):
             model.calibrate(colour_images(8, 0))
+        with pytest.raises(ValueError, match="earlier release. Fit it again"):
+            model.update(colour_images(2, 3))
 
 
 def test_a_segmenter_of_format_2_predicts_the_same_and_again_once_saved(stored, tmp_path):

@@ -34,7 +34,7 @@ EXPERIMENTS = ("methods", "rescalings", "scales", "ranks", "kinds", "directions"
 CONTROLS = ("doubled", "planted")
 IN_LONG = [m for m in METHODS if m not in ("bnn_laplace", "cycles_learned")]
 IN_DAY = [m for m in METHODS if m not in ("l2sp", "cycles_learned", "tempered_learned")]
-DOUBLED = ("sgd_init", "bnn_learned_single")
+DOUBLED = ("sgd_init",)
 # What the paper ran on its other networks.
 ARM_METHODS = {
     "resnet101": ("sgd_init", "sgd_learned", "bnn_nonlearned", "bnn_learned"),

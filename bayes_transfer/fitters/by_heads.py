@@ -239,7 +239,7 @@ class HeadFitter(DefaultFitter):
             if isinstance(self.prior, GaussianPrior):
                 warnings.warn(
                     f"The prior went unused (sampling: {won}), and the model is a head on the "
-                    "frozen backbone. Pass inference='sghmc' to sample under it whatever it scores.",
+                    "frozen backbone. Pass inference='sghmc' to sample under it regardless.",
                     stacklevel=6,
                 )
             return None

@@ -65,7 +65,7 @@ def _stock(examples: Examples, rows: Rows, projection: Projection | None) -> Sto
     features = (
         rows.features if projection is None else torch.stack([projection(x) for x in rows.features])
     )
-    blocks = {"last": rows.last, "pixels": features, "weights": rows.weights.clamp_max(6e4)}
+    blocks = {"last": rows.last, "pixels": features, "weights": pixel_rows.in_half(rows.weights)}
     return replace(Stock.of(examples, blocks, []), targets=rows.labels.numpy())
 
 
@@ -142,15 +142,17 @@ class PixelFitter(DefaultFitter):
     def _try(self, each: Candidate, chosen: Indices, final: bool, later: float = 0.0) -> Tried:
         """The screen has no mirror images, and shorter heads."""
         flip, steps = final and self._flips(each), STEPS if final else STEPS // 2
-        folds = 5 if not final or self._heads(6) < self.budget.left / 2 else 2
-        price = len(chosen) * (1 + flip) * self._price(each) + self._heads(folds, steps)
+        folds = 5 if not final or self._heads(11) < self.budget.left / 2 else 2
+        price = len(chosen) * (1 + flip) * self._price(each) + self._heads(
+            turns := (1 + final) * folds, steps
+        )
         self._progress.begin(
-            Stage("features" if final else "choosing", price, len(chosen) + folds, later, not final)
+            Stage("features" if final else "choosing", price, len(chosen) + turns, later, not final)
         )
         rows, examples = self._rows(each, chosen, flip), self.examples.subset(chosen)
         projection = Projection.of(rows.features, self._fine_width(each))
         contest = self._contest(_stock(examples, rows, projection), folds, steps)
-        tried = Tried(each, projection, contest, Entrant(contest.judged()))
+        tried = Tried(each, projection, contest, contest.own(projection.basis.shape[1] * final))
         self.budget.settle(f"{'fitting' if final else 'screening'} {each}", price)
         return tried
 
@@ -300,9 +302,8 @@ class MaskUpdate(Update):
         fit, seed = self.fit, self.fit.record["seed"]
         assert isinstance(net := fit.predictor.samples[0], PixelNet)
         splits = stock.splits(mask_strata(stock.targets), fit.recipe.val_fraction, seed)
-        entrant = Entrant(
-            (contest := PixelContest(len(classes), stock, splits, seed, STEPS)).judged()
-        )
+        contest = PixelContest(len(classes), stock, splits, seed, STEPS)
+        entrant = contest.own(net.basis.shape[1])
         if prior := stock.prior:
             entrant = best(
                 contest.under(laplaces(prior, fit.task.places(classes, prior.classes))), entrant

@@ -47,9 +47,17 @@ def _random_head(width: int, classes: int, generator: torch.Generator) -> Head:
 
 
 def train(
-    pixels: Pixels, classes: int, steps: int, seed: int, prior: Sequence[Laplace] = ()
+    pixels: Pixels,
+    classes: int,
+    steps: int,
+    seed: int,
+    prior: Sequence[Laplace] = (),
+    muted: int = 0,
 ) -> Head:
-    """From the prior's mean if there is one, which then takes the place of weight decay."""
+    """From the prior's mean if there is one, which then takes the place of weight decay.
+
+    The first `muted` features get no weight.
+    """
     generator = torch.Generator().manual_seed(seed)
     start = [each.mean for each in prior] or _random_head(
         pixels.features.shape[1], classes, generator
@@ -57,6 +65,7 @@ def train(
     # An update's images may stir features that the first ones left still, and so scaled up.
     some = pixels.features[:: 1 + len(pixels.features) // 5000].float()
     units = F.pad(some.square().mean(0).sqrt().clamp_min(1), (0, 1), value=1.0)
+    units[:muted] = torch.inf
     hidden, output = (
         (start[0] * units if prior else start[0]).requires_grad_(),
         start[1].clone().requires_grad_(),

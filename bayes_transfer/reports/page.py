@@ -169,8 +169,8 @@ def page(model: Any, images: ImageSet, others: ImageSet | None, audit: pd.DataFr
         Table("Prediction sets", "How often a set holds the true class.", _set_rows(found, labels)),
         Table("Deferring", deferring, _defer_rows(curve)),
     ]
-    plots: dict[str, Figure] = {"Reliability, and error when deferring": figure}
-    plots["Confusion matrix"] = figures.confusion(counts, [*map(legible, found.classes)])
+    confusion = figures.confusion(counts, [*map(legible, found.classes)])
+    plots = {"Reliability, and error when deferring": figure, "Confusion matrix": confusion}
     galleries = _extremes(images, found) + unfamiliar_gallery(images, found)
     galleries += (
         unfamiliar_gallery(others, strangers, "The other images") if others and strangers else []

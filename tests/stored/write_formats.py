@@ -15,21 +15,13 @@ from unittest.mock import patch
 import numpy as np
 import timm
 import torch
-from helpers import STORED_FIT, TinyNet, colour_images, stripes, write_stripes
+from helpers import STORED_FIT, TinyNet, colour_images, stripes, thinned, write_stripes
 from victim import counting
 
 import bayes_transfer as bt
 from bayes_transfer.experiments import jobs
 from bayes_transfer.experiments.study import Study
 from bayes_transfer.training import masks
-
-
-def thinned(net):
-    with torch.no_grad():
-        for weight in net.parameters():
-            for axis in range(min(weight.ndim, 2)):
-                weight.transpose(0, axis)[torch.arange(weight.shape[axis]) % 256 >= 6] = 0
-    return net
 
 
 def write_models(root, scratch):

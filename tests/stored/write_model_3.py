@@ -1,4 +1,4 @@
-"""Writes model-3.tar.xz: models of format 3 and a prior of format 2, with their answers.
+"""Writes model-3.tar.xz: models of format 3, a prior of format 2 and heads' priors of format 1.
 
     PYTHONPATH=.:tests python tests/stored/write_model_3.py
 
@@ -15,21 +15,24 @@ from unittest.mock import patch
 
 import timm
 import torch
-from helpers import TinyNet, colour_images, stripes, write_stripes
+from helpers import (
+    TinyNet,
+    colour_images,
+    head_examples,
+    small_resnet,
+    stripes,
+    thinned,
+    write_stripes,
+)
 from PIL import Image, ImageFilter
 
 import bayes_transfer as bt
+from bayes_transfer.default import pixel_posterior
+from bayes_transfer.fitters import by_pixels
+from bayes_transfer.inference import pixel_head
 from bayes_transfer.tasks import masks
 
 EXACT = {"mixed_precision": False}
-
-
-def thinned(net):
-    with torch.no_grad():
-        for weight in net.parameters():
-            for axis in range(min(weight.ndim, 2)):
-                weight.transpose(0, axis)[torch.arange(weight.shape[axis]) % 256 >= 6] = 0
-    return net
 
 
 def write_prior(root):
@@ -46,9 +49,7 @@ def write_classifier(root):
     net = thinned(timm.create_model("test_resnet", num_classes=3, **changes))
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         timm.models._hub.save_for_hf(net, "net", model_args=changes, safe_serialization=True)
-        model = bt.fit(
-            colour_images(8, 0), backbone="local-dir:net", image_size=32, steps=4, **EXACT
-        )
+        model = bt.fit(colour_images(8, 0), backbone="local-dir:net", image_size=32, **EXACT)
     model.save(root / "classifier")
     found = model.predict(colour_images(2, 2)[0])
     return [found.probs.tolist(), [sorted(names) for names in found.sets(0.8)]]
@@ -70,9 +71,26 @@ def write_segmenter(root):
     return [*some, model.evaluate(data)["miou"]]
 
 
+def write_heads(root):
+    """A model of each task from the default, under the prior of an earlier one."""
+    wanted, options = {}, {"backbone": small_resnet(), "image_size": 32} | EXACT
+    for task, data in head_examples(root).items():
+        with (
+            patch.object(pixel_head, "HIDDEN", 4),
+            patch.multiple(by_pixels, AN_IMAGE=100),
+            patch.multiple(pixel_posterior, RANK=4),
+        ):
+            bt.fit(data, task=task, **options).prior().save(path := root / f"{task}.safetensors")
+            (model := bt.fit(data, task=task, prior=path, **options)).save(root / task)
+        table = model.predict(colour_images(2, 2)[0]).to_frame().select_dtypes("number")
+        wanted[task] = [table.to_dict("list"), bt.load_prior(path).fingerprint]
+    return wanted
+
+
 with tempfile.TemporaryDirectory() as folder:
     root = Path(folder)
     writers = {"prior": write_prior, "classifier": write_classifier, "segmenter": write_segmenter}
+    writers["heads"] = write_heads
     (root / "wanted.json").write_text(json.dumps({k: write(root) for k, write in writers.items()}))
     with tarfile.open(Path(__file__).with_name("model-3.tar.xz"), "w:xz") as archive:
         archive.add(root, ".")
