@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .data.named_masks import locate_images
 from .data.sets import ImageSet
-from .fitters.by_pixels import MaskUpdate
+from .fitters.mask_update import MaskUpdate
 from .models.model import Model
 from .models.predictions import variances_of
 from .models.unfamiliar import Found

@@ -35,11 +35,11 @@ class Case(NamedTuple):
 CASES = {
     "polyps": Case("segmentation", "domains/polyps", 20),
     "cracks": Case("segmentation", "domains/cracks", 20),
-    "camvid": Case("segmentation", "camvid", 20, tested=78),
+    "camvid": Case("segmentation", "camvid", 20, tested=47),
     "voc": Case("segmentation", "voc"),
-    "camvid_all": Case("segmentation", "camvid", None, 100, tested=78),
-    "aerial_multilabel": Case("multilabel", "domains/aerial_multilabel", None, 120),
-    "leafcount": Case("regression", "domains/leafcount", None, 120),
+    "camvid_all": Case("segmentation", "camvid", None, 60, tested=47),
+    "aerial_multilabel": Case("multilabel", "domains/aerial_multilabel", None, 60),
+    "leafcount": Case("regression", "domains/leafcount", None, 60),
 }
 
 

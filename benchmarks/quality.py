@@ -85,9 +85,14 @@ def _baselines(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[st
 
 
 def _default(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[str, Any]:
+    """The probe is timed again beside it, since the baselines may have run on another machine."""
+    given: dict[str, Any] = {"backbone": DEFAULT, "image_size": TASKS[name].size, "seed": seed}
     start = time.process_time()
-    model = bt.fit(train, backbone=DEFAULT, image_size=TASKS[name].size, seed=seed)
-    return {"default": tested(model, test, time.process_time() - start)}
+    bt.fit(train, method="probe", **given)
+    probe = time.process_time() - start
+    model = bt.fit(train, **given)
+    scores = tested(model, test, time.process_time() - start - probe)
+    return {"default": scores | {"probe_seconds": probe}}
 
 
 def run(name: str, seed: int, part: str) -> None:
@@ -152,12 +157,15 @@ def against_the_probe(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def overall(frame: pd.DataFrame) -> pd.DataFrame:
-    nll, seconds = _means(frame, "nll"), _means(frame[frame.seed == 0], "seconds").sum()
+    nll, first = _means(frame, "nll"), frame[frame.seed == 0]
+    seconds = _means(first, "seconds").sum()
+    times = seconds / seconds["probe"]
+    times["default"] = seconds["default"] / first.probe_seconds.sum()
     gain = 1 - nll.rdiv(nll["default"], axis=0)
     columns = {
         "the default's NLL is lower by, on the median task": gain.median().map("{:.0%}".format),
         "at least": gain.min().map("{:.0%}".format),
-        "seconds, over all tasks": seconds.map("{:.0f}".format),
+        "time, in probes": times.map("{:.1f}".format),
     }
     return pd.DataFrame(columns).replace("0%", "").reset_index()
 

@@ -59,7 +59,9 @@ def test_images_that_only_look_alike_stay_apart():
 def test_no_split_divides_copies_or_the_users_groups(asked, tiny, monkeypatch, capsys):
     images, labels = colour_images(10, 0)
     made, real = [], Examples.validation
-    monkeypatch.setattr(Examples, "validation", lambda *a: made.append(real(*a)) or made[-1])
+    monkeypatch.setattr(
+        Examples, "validation", lambda *a, **k: made.append(real(*a, **k)) or made[-1]
+    )
     doubled = np.concatenate([images, images[:, :, ::-1]]), np.tile(labels, 2)
     groups = np.r_[np.arange(30) % 15, 100 + np.arange(30)]
     bt.fit(doubled, groups=groups, **asked, **tiny)
@@ -70,7 +72,9 @@ def test_no_split_divides_copies_or_the_users_groups(asked, tiny, monkeypatch, c
 
 def test_a_set_without_copies_gets_no_groups(photos, tiny, monkeypatch, recwarn):
     groups, real = [], Examples.validation
-    monkeypatch.setattr(Examples, "validation", lambda *a: groups.append(a[0].groups) or real(*a))
+    monkeypatch.setattr(
+        Examples, "validation", lambda *a, **k: groups.append(a[0].groups) or real(*a, **k)
+    )
     bt.fit(photos / "train", **tiny)
     assert groups == [None] and not any("copies" in str(w.message) for w in recwarn)
 

@@ -328,3 +328,13 @@ def test_large_photos_are_decoded_once_and_seen_as_prediction_sees_them(
     by_the_probe = len(opened)
     bt.fit(tmp_path, **tiny)
     assert len(opened) - by_the_probe <= by_the_probe
+
+
+@pytest.mark.parametrize(
+    "asked", [{"inference": "sghmc"}, {"method": "sgd_init", "lr": [0.01, 0.1]}]
+)
+def test_chains_show_one_total_too(asked, photos, tiny, monkeypatch):
+    ends, real = [], progress.Whole.step
+    monkeypatch.setattr(progress.Whole, "step", lambda self: ends.append(self) or real(self))
+    bt.fit(photos / "train", **asked, **tiny)
+    assert len(set(ends)) == 1 and len(ends) == ends[0].stage.steps == 3 * tiny["steps"]

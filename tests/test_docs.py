@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,12 @@ ROOT = Path(__file__).resolve().parents[1]
 def test_every_snippet_of_the_readme_runs(photos, small_timm, tmp_path, monkeypatch):
     """With a small network in place of each download, and a short source run."""
     real = backbones._from_name
-    monkeypatch.setattr(backbones, "_from_name", lambda _, pretrained: real(small_timm, pretrained))
+
+    def small(name, pretrained):
+        found = real(small_timm, pretrained)
+        return replace(found, spec=replace(found.spec, name=name))
+
+    monkeypatch.setattr(backbones, "_from_name", small)
     monkeypatch.setattr(screen, "SIZES", (32,))
     monkeypatch.setattr(learn, "SourceRecipe", partial(learn.SourceRecipe, 32, 4, cycle_steps=2))
     monkeypatch.chdir(tmp_path)

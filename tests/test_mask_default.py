@@ -18,7 +18,7 @@ from bayes_transfer.cli import main
 from bayes_transfer.data.masks import IGNORED, check_masks
 from bayes_transfer.data.named import open_images
 from bayes_transfer.data.named_masks import open_masks
-from bayes_transfer.default.pixel_posterior import Projection
+from bayes_transfer.default.pixel_posterior import Standard
 from bayes_transfer.fitters import by_pixels
 from bayes_transfer.inference import pixel_head
 from bayes_transfer.networks import deeplab
@@ -117,6 +117,7 @@ def test_scribbles_are_masks(tmp_path, test):
 
 
 def test_small_things_in_a_large_photo_survive_and_tiles_leave_no_seam(tmp_path, monkeypatch):
+    monkeypatch.setattr(by_pixels, "AN_IMAGE", 3000)
     large = {"shape": (900, 1200), "kinds": [1] * 6, "side": 8}
     model, (image, mask) = fit(write(tmp_path, range(3), **large)), scene(9, **large)
     (found,) = model.predict(image).masks
@@ -302,9 +303,7 @@ def test_whole_masks_are_what_the_head_gives_at_each_pixel(tmp_path):
     y, x = torch.arange(64 * 80) // 80, torch.arange(64 * 80) % 80
     points = torch.stack([(x + 0.5) / 80, (y + 0.5) / 64], 1)
     rows = net.rows(net.scene(Image.fromarray(image), cpu), points, cpu)
-    logits = pixel_head.Head(net.hidden, net.output)(
-        Projection(net.centre, net.basis, net.scale)(rows)
-    )
+    logits = pixel_head.Head(net.hidden, net.output)(Standard(net.centre, net.scale)(rows))
     wanted = ((logits + net.offset) / predictor.calibration.softmax_temperature).softmax(1)
     (piece,) = pieces(predictor, open_images(image).pictures)
     torch.testing.assert_close(piece.probs.flatten(1).T, wanted, atol=0.01, rtol=0)

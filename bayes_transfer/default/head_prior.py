@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import timm
 from torch import Tensor
 
 from ..inference.laplace import Laplace
@@ -115,7 +116,11 @@ def backbone_for(prior: HeadPrior, given: Backbone | None) -> Backbone:
     name, advice = stored["name"], f"The prior is for a head on {stored['name']}"
     if given is None and prior._backbone is not None:
         return prior._backbone
-    if given is None and name != dinov2.NAME and name.split(".")[0] != stored["architecture"]:
+    if (
+        given is None
+        and name != dinov2.NAME
+        and (":" in name or not timm.is_model(name) or " " in name)
+    ):
         raise ValueError(f"{advice}, whose weights it does not hold. Pass them as backbone=.")
     if _weights(backbone := given or open_backbone(name)) != stored["weights"]:
         raise ValueError(

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from ..basics.progress import log
+from ..basics.progress import Stage, as_a_whole, log
 from .fitter import Fit, Fitter, Outcome
 from ..inference.calibration import Calibration
 from ..networks import hardware
 from ..networks.backbones import Backbone
 from ..networks.predictor import Predictor
-from ..recipes.methods import METHODS, Approach
+from ..recipes.methods import METHODS, SINGLE_RUN, Approach
 from ..recipes.recipe import Recipe
 from ..tasks.task import sampled
 from ..training.problem import ProbedProblem, Problem
@@ -31,6 +31,7 @@ class ChainFitter(Fitter):
     backbone: Backbone
     recipe: Recipe
     approach: Approach = Approach(METHODS["sgd_init"])
+    one_total: bool = False  # for progress. An experiment's shared chains each show their own
 
     def key(self) -> str:
         method, prior, scale, sampler = self.approach
@@ -77,7 +78,29 @@ class ChainFitter(Fitter):
         calibration = Calibration(chosen.get("softmax_temperature", 1.0))
         return stages.problem.predictor(samples).calibrated(calibration), chosen
 
+    def _runs(self) -> int:
+        """Unless a search goes past the edge of its grid."""
+        (method, prior, scale, _), recipe = self.approach, self.recipe
+        strengths = recipe.weight_decay if prior is None else scale
+        learned = prior is not None and strengths in ("auto", *SINGLE_RUN)
+        grids = [
+            recipe.lr,
+            () if learned else recipe.variances if isinstance(strengths, str) else strengths,
+        ]
+        grids += [recipe.temperature] * (method.samples and method.noisy)
+        finals = (recipe.chains if method.many_chains else 1) + (learned and method.samples)
+        return sum(len(grid) for grid in grids if len(grid) > 1) + finals
+
     def fit(self) -> Fit:
+        if not (self.one_total and self.approach.method.trains):
+            return self._fit()
+        stages = self.stages  # the probe, which is brief, comes first
+        with as_a_whole("fitting") as progress:
+            steps = self._runs() * stages.recipe.steps
+            progress.begin(Stage("training", steps, steps, 0))  # a second a step, until it is seen
+            return self._fit()
+
+    def _fit(self) -> Fit:
         stages = self.stages
         for chains in (used := {stages.chains, stages.judge.chains}):
             chains.spent.clear()

@@ -123,8 +123,7 @@ class Update:
             variances.append(predictor.spread(net.joined(blocks)))
             found.append({name: blocks[name].cpu() for name in self.stock.blocks})
         joined = {name: torch.cat([each[name] for each in found]) for name in self.stock.blocks}
-        strange = torch.cat(variances) > predictor.spread.usual.quantile(0.95)
-        return Stock.of(examples, joined, views), strange.cpu().numpy()
+        return Stock.of(examples, joined, views), predictor.spread.unusual(torch.cat(variances))
 
     def _settle(self, stock: Stock, classes: Sequence[str]) -> tuple[Predictor, Chosen]:
         fit, likelihood, seed = self.fit, self.fit.task.likelihood, self.fit.record["seed"]

@@ -140,6 +140,8 @@ class Request:
             (not searched, ["variances"], "it is the grid of scale='grid'"),
         ]
         found = [(k, why) for holds, names, why in rules if holds for k in passed if k in names]
+        if self.task.by_pixel and not self.pinned and self.settings.get("rotate"):
+            found.append(("augment", "the default for masks only mirrors its images"))
         return dict(reversed(found))
 
     @property
@@ -173,4 +175,6 @@ class Request:
         if self.row.prior == "isotropic":
             prior = GaussianPrior.isotropic(backbone.module)
         approach = Approach(self.row, prior, self.scale, self.inference.replace("auto", "sghmc"))
-        return ChainFitter(backbone=backbone, recipe=recipe, approach=approach, **shared)
+        return ChainFitter(
+            backbone=backbone, recipe=recipe, approach=approach, one_total=True, **shared
+        )

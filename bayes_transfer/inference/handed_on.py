@@ -75,5 +75,8 @@ def agreement(prior: Laplace, features: Tensor, targets: Array, likelihood: Like
         logits(prior.mean, features),
         likelihood.as_numbers(torch.from_numpy(targets)),
     )
+    if numbers.shape[1] == 1:  # Student's t for a correlation
+        r = float(torch.corrcoef(torch.cat([outputs, numbers], 1).T)[0, 1])
+        return r * math.sqrt(max(len(numbers) - 2, 0) / (1 - r**2 + 1e-6))
     each = ((outputs - outputs.mean(0)) * (numbers - numbers.mean(0))).sum(1)
     return float(each.mean() / each.std().clamp_min(1e-12)) * math.sqrt(len(each))

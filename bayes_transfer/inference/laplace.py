@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..basics.splits import Indices
+from ..uncertainty import Array
 
 # %% ../../nbs/inference/laplace.ipynb #9dfee11b
 def with_bias(features: Tensor) -> Tensor:
@@ -90,6 +91,9 @@ class Spread(nn.Module):
         along = (x @ self.rows.T).square() / squares
         outside = (x.square().sum(1) - along.sum(1)).clamp_min(0)
         return outside / self.ridge + (along / (squares + self.ridge)).sum(1)
+
+    def unusual(self, variances: Tensor) -> Array:
+        return np.asarray(variances.cpu().numpy() > np.quantile(self.usual.cpu().numpy(), 0.95))
 
     def about(self, mean: Tensor) -> Laplace:
         curvature = self.images * self.curvature

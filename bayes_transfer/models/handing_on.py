@@ -40,9 +40,9 @@ def _over_the_pixels(fit: Fit, net: PixelNet) -> HeadPrior:
     """It holds the fine network itself, which is small."""
     state, info = net.state_dict(), _facts(fit, fine=net.layout.fine, sizes=net.sizes)
     more = info["images"] / fit.record["data"]["images"]  # the images behind its own prior count
-    names = ("centre", "basis", "scale", "hidden")
+    names = ("centre", "scale", "hidden")
     tensors = {k: v for k, v in state.items() if k in names or k.startswith("fine.")}
-    tensors |= {"hidden_rows": state["hidden_rows"][:256].half()}
+    tensors |= {"hidden_rows": state["hidden_rows"].half()}
     tensors |= {"hidden_curvature": more * state["hidden_curvature"]}
     output = Laplace(net.output, state["output_rows"], more * state["output_curvature"], 0.0)
     return head_prior(fit.classes, output, backbone_of(fit), tensors, info)

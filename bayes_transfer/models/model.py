@@ -66,9 +66,8 @@ class Model(ABC):
         return outputs(fit.predictor, fit.recipe, len(self.classes), images, false_alarms)
 
     def _to_score(self, data: Any, skip_unreadable: bool = False) -> ImageSet:
-        warn_if_trained_on(
-            images := self._labelled(data, "test", skip_unreadable), self._fit.seen.digests
-        )
+        images = self._labelled(data, "test", skip_unreadable)
+        warn_if_trained_on(images, self._fit.seen.digests)
         return images
 
     def _calibrate(self, data: Any) -> None:
@@ -146,9 +145,8 @@ class Model(ABC):
         group = groups if isinstance(groups, str) else self.record.get("groups")
         options = TableOptions(columns, encoding, group, self._tables.remembered)
         fit, images = self._fit._replace(classes=self.classes), self._more(data, options)
-        model = type(self)(
-            self._update(fit, stock, images, self._groups(images, groups), skip_unreadable).run()
-        )
+        update = self._update(fit, stock, images, self._groups(images, groups), skip_unreadable)
+        model = type(self)(update.run())
         if folder:
             model.save(folder)
         return model

@@ -53,9 +53,14 @@ def resized(image: Image.Image, size: float, multiple: int) -> Tensor:
     )
 
 
+def _extent(maps: Tensor, like: Tensor) -> Tensor:
+    """Their width and height."""
+    return torch.tensor(maps.shape[:1:-1]).to(like)
+
+
 def at(maps: Tensor, cells: Tensor) -> Tensor:
     """Points × channels, for points that are (x, y) in cells of one image's maps."""
-    extent = cells.new_tensor(maps.shape[:1:-1])
+    extent = _extent(maps, cells)
     grid = (2 * cells.clamp(0 * extent, extent - 1) + 1) / extent - 1
     return F.grid_sample(maps, grid[None, None], align_corners=False)[0, :, 0].T
 
@@ -80,7 +85,7 @@ class Scene(NamedTuple):
 
 
 def coarse_at(maps: Sequence[Tensor], points: Tensor) -> list[Tensor]:
-    return [at(m, points * points.new_tensor(m.shape[:1:-1]) - 0.5) for m in maps]
+    return [at(m, points * _extent(m, points) - 0.5) for m in maps]
 
 
 class PixelReader(Network):
@@ -101,7 +106,7 @@ class PixelReader(Network):
     @torch.no_grad()
     def window(self, scene: Scene, points: Tensor, hardware: Hardware) -> Window:
         """Just large enough for these points, with what their features depend on."""
-        extent = points.new_tensor(scene.pixels.shape[:1:-1])
+        extent = _extent(scene.pixels, points)
         corner = ((points.amin(0) * extent - MARGIN) // 8 * 8).clamp_min(0)
         end = torch.minimum((points.amax(0) * extent + MARGIN) // 8 * 8 + 8, extent)
         (left, top), (right, bottom) = corner.long().tolist(), end.long().tolist()
@@ -130,8 +135,7 @@ class PixelNet(PixelReader):
     """`hidden` and `output` are the head's layers, with the bias as their last column."""
 
     centre: Tensor
-    basis: Tensor  # for the coarse features
-    scale: Tensor  # for the fine ones
+    scale: Tensor
     hidden: Tensor
     output: Tensor
     offset: Tensor  # to the logits, since rare classes were drawn too often
@@ -150,11 +154,15 @@ class PixelNet(PixelReader):
         """What the posterior over whole images reads."""
         return (last - self.last_centre) * self.last_scale
 
+    @property
+    def _weights(self) -> Tensor:
+        """Raw features × hidden units."""
+        return (self.hidden[:, :-1] * self.scale).T
+
     def folded(self, scene: Scene) -> Scene:
         """With maps of what the coarse features add to the hidden layer."""
-        weights = (self.basis @ self.hidden[:, : self.basis.shape[1]].T).split(
-            [m.shape[1] for m in scene.maps]
-        )
+        widths = [m.shape[1] for m in scene.maps]
+        weights = self._weights[: sum(widths)].split(widths)
         maps = [
             torch.einsum("nchw,ck->nkhw", m, w) for m, w in zip(scene.maps, weights, strict=True)
         ]
@@ -162,11 +170,9 @@ class PixelNet(PixelReader):
         return scene._replace(maps=[torch.stack(maps).sum(0)] if same else maps)
 
     def logits(self, folded: Scene, points: Tensor, hardware: Hardware) -> Tensor:
-        window, rank, found = self.window(folded, points, hardware), self.basis.shape[1], []
-        weights = torch.cat(
-            [self.basis @ self.hidden[:, :rank].T, (self.hidden[:, rank:-1] * self.scale).T]
-        )
-        bias, fine = self.hidden[:, -1] - self.centre @ weights, weights[len(self.basis) :]
+        window, weights, found = self.window(folded, points, hardware), self._weights, []
+        bias = self.hidden[:, -1] - self.centre @ weights
+        fine = weights[-sum(m.shape[1] for m in window.maps) :].contiguous()
         for part in points.split(2**14):
             hidden = sum(coarse_at(folded.maps, part), torch.addmm(bias, window.at(part), fine))
             found.append(

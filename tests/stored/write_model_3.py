@@ -27,7 +27,6 @@ from helpers import (
 from PIL import Image, ImageFilter
 
 import bayes_transfer as bt
-from bayes_transfer.default import pixel_posterior
 from bayes_transfer.fitters import by_pixels
 from bayes_transfer.inference import pixel_head
 from bayes_transfer.tasks import masks
@@ -78,7 +77,7 @@ def write_heads(root):
         with (
             patch.object(pixel_head, "HIDDEN", 4),
             patch.multiple(by_pixels, AN_IMAGE=100),
-            patch.multiple(pixel_posterior, RANK=4),
+            patch.object(pixel_head, "RANK", 4),
         ):
             bt.fit(data, task=task, **options).prior().save(path := root / f"{task}.safetensors")
             (model := bt.fit(data, task=task, prior=path, **options)).save(root / task)
