@@ -159,14 +159,10 @@ def suggest(case: Case) -> Rows:
 
 
 def audit(case: Case) -> Rows:
-    """The percentage of flipped labels among as many images, from the top of the list."""
-    found = {}
-    for name, images in {"40 a class": case.draw(0, 40), "all the images": case.pool}.items():
-        rng = generator("flips", case.seed)
-        rows = rng.permutation(len(images))[: len(images) // 10]
-        top = case.fit(relabelled(images, rows, rng)).audit().path[: len(rows)]
-        found[name] = 100 * top.isin(images.subset(rows).names).mean()
-    yield found
+    images, rng = case.draw(0, 40), generator("flips", case.seed)
+    rows = rng.permutation(len(images))[: len(images) // 10]
+    top = case.fit(relabelled(images, rows, rng)).audit().path[: len(rows)]
+    yield {"flipped, of the top (%)": 100 * top.isin(images.subset(rows).names).mean()}
 
 
 def unfamiliar(case: Case) -> Rows:

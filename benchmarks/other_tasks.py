@@ -40,6 +40,7 @@ CASES = {
     "camvid_all": Case("segmentation", "camvid", None, 60, tested=47),
     "aerial_multilabel": Case("multilabel", "domains/aerial_multilabel", None, 60),
     "leafcount": Case("regression", "domains/leafcount", None, 60),
+    "leafcount_unhurried": Case("regression", "domains/leafcount"),
 }
 
 

@@ -140,13 +140,9 @@ def test_an_update_takes_a_new_class_and_a_corrected_mask_without_the_old_files(
         updated.classes == ["soil", "leaf", "stem", "bug"]
         and updated.record["data"]["images"] == 10
     )
-    image, mask = scene(50, kinds=(1, 2, 3))
-    assert (
-        metrics.jaccard_score(
-            mask.ravel(), bt.load(tmp_path / "model").predict(image).masks[0].ravel(), average=None
-        ).min()
-        > 0.7
-    )
+    images, masks = zip(*(scene(seed, kinds=(1, 2, 3)) for seed in range(50, 56)), strict=True)
+    found = bt.load(tmp_path / "model").predict(list(images)).masks
+    assert metrics.jaccard_score(np.ravel(masks), np.ravel(found), average=None).min() > 0.7
     earlier = write(tmp_path / "earlier", [60], names=["soil", "leaf", "stem"])
     assert updated.evaluate(earlier)["iou"]["leaf"] > 0.7
 

@@ -143,7 +143,8 @@ class Contest:
         scored = {k: self.estimate(r.heads.held_out) for k, r in entrants.items() if self.splits}
         name = "layers" if "layers" in entrants else "probe"
         name = "probe" if self._leads(entrants["probe"], entrants[name]) else name
-        if (prior := entrants.get("prior")) and not self._leads(entrants[name], prior):
+        errors = 2 if len(self.stock) < 15 else 1  # with so few, the error is itself a guess
+        if (prior := entrants.get("prior")) and not self._leads(entrants[name], prior, errors):
             trusted = (
                 self._agreement > CLEAR or not self.splits or self._leads(prior, entrants[name])
             )
@@ -155,12 +156,12 @@ class Contest:
             chosen["scale"] = self._prior.precision / heads.precision
         return readout, chosen
 
-    def _leads(self, readout: Readout, rival: Readout) -> bool:
+    def _leads(self, readout: Readout, rival: Readout, errors: int = 1) -> bool:
         if not self.splits:
             return False
         (ours, rows), (theirs, _) = (self._pooled(r.heads.held_out) for r in (readout, rival))
         gain, error = lead([ours], [theirs], self.stock.targets[rows], self.task.likelihood)
-        return gain > max(error, MATERIAL)
+        return gain > max(errors * error, MATERIAL)
 
     def calibration(self, held_out: Sequence[Array], variance: Array) -> Calibration:
         if not self.splits or len((pooled := self._pooled(held_out))[1]) < FEWEST_TO_CALIBRATE:

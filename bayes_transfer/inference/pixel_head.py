@@ -47,12 +47,7 @@ def _random_head(width: int, classes: int, generator: torch.Generator) -> Head:
 
 
 def train(
-    pixels: Pixels,
-    classes: int,
-    steps: int,
-    seed: int,
-    prior: Sequence[Laplace] = (),
-    muted: int = 0,
+    pixels: Pixels, classes: int, steps: int, seed: int, prior: Sequence[Laplace] = ()
 ) -> Head:
     """From the prior's mean if there is one, which then takes the place of weight decay."""
     generator = torch.Generator().manual_seed(seed)
