@@ -153,7 +153,7 @@ def second_week(task: str, device: str) -> float:
         bt.suggest([255 - image for image in images[:4]], 2, model=model)
         return torch.tensor(model.predict(images[:4]).to_frame().unfamiliarity)
 
-    with tempfile.TemporaryDirectory() as name, patch.object(by_pixels, "STEPS", 10):
+    with tempfile.TemporaryDirectory() as name, patch.object(by_pixels, "STEPS", 20):
         gap = float((on(device, Path(name, "a")) / on("cpu", Path(name, "b")) - 1).abs().max())
     assert gap < 0.2, f"the scores differ from the CPU's by {gap:.0%}"
     return gap
