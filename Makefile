@@ -14,7 +14,7 @@ install: .venv/notebooks.stamp
 .venv/%.stamp: settings.ini pyproject.toml setup.py requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c requirements.lock setuptools
-	$(BIN)/pip install --quiet -c requirements.lock --no-build-isolation --editable '.[notebooks,$*]'
+	$(BIN)/pip install --quiet -c requirements.lock --no-build-isolation --editable '.[notebooks,export,$*]'
 	touch $@
 
 # Keeps the versions that still fit. `make lock UPGRADE=--upgrade` takes the newest.
@@ -39,7 +39,7 @@ test: lint check-export notebooks
 test-lowest: .venv/dev.stamp
 	$(BIN)/uv venv --quiet --allow-existing --no-project --python $(BIN)/python .venv/lowest
 	$(BIN)/uv pip install --quiet --no-config --python .venv/lowest --resolution lowest-direct \
-		--editable '.[notebooks,formats,cluster]' 'pytest>=8' 'pytest-xdist>=3.6' 'hypothesis>=6.100' 'torchmetrics>=1.4'
+		--editable '.[notebooks,formats,export,cluster]' 'pytest>=8' 'pytest-xdist>=3.6' 'hypothesis>=6.100' 'torchmetrics>=1.4'
 	OMP_NUM_THREADS=1 .venv/lowest/bin/pytest --numprocesses 2
 
 lint: .venv/dev.stamp

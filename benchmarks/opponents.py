@@ -1,0 +1,145 @@
+"""What an expert would do instead: a probe, a tuned fine-tune, and fastai's `fine_tune`.
+
+They get more than the default does: besides all its training images, up to 200 spare ones, on
+which their rates are searched and their softmax temperatures fitted.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from bayes_transfer import uncertainty
+from bayes_transfer.data.augment import Crops
+from bayes_transfer.data.batches import Batches, centre_batches
+from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.inference import probe
+from bayes_transfer.networks import batchnorm, hardware
+from bayes_transfer.networks.backbones import DEFAULT, open_backbone
+from bayes_transfer.uncertainty import Array
+from benchmarks.domains import Sample
+
+BACKBONE, SIZE = DEFAULT, 64
+Predict = Callable[[Tensor], Tensor]  # pixels to logits
+
+
+def _pixels(images: ImageSet) -> Tensor:
+    return torch.cat(list(centre_batches(images.pictures, SIZE, None)))
+
+
+@dataclass
+class Opponents:
+    sample: Sample
+    seed: int
+    length: int = 1  # 2 doubles the steps, to see whether a run has converged
+
+    @property
+    def batch_size(self) -> int:
+        return 32 if len(self.sample.train) >= 200 else 16
+
+    @property
+    def steps(self) -> int:
+        """12 epochs, or more for a small set."""
+        least = 150 if self.batch_size == 32 else 80
+        return self.length * max(least, 12 * len(self.sample.train) // self.batch_size)
+
+    def _outputs(self, predict: Predict, images: ImageSet) -> Tensor:
+        device = hardware.choose().device
+        with torch.no_grad():
+            return torch.cat([predict(b.to(device)).cpu() for b in _pixels(images).split(32)])
+
+    def _probs(self, predict: Predict, images: ImageSet) -> Array:
+        return self._outputs(predict, images).double().softmax(1).numpy()
+
+    @cached_property
+    def _probe(self) -> nn.Linear:
+        train, spare, _ = self.sample
+        hardware.choose().place(net := open_backbone(BACKBONE).network(nn.Identity()).eval())
+        x, held = self._outputs(net, train), self._outputs(net, spare)
+        unit, truth = float(x.var(0).sum()), torch.from_numpy(spare.strata)
+        heads = [
+            probe.fit_head(x, train.strata, len(train.classes), penalty * unit)
+            for penalty in probe.PENALTIES
+        ]
+        return min(heads, key=lambda head: F.cross_entropy(head(held), truth).item())
+
+    def probe(self, rate: float) -> nn.Module:
+        hardware.choose().place(net := open_backbone(BACKBONE).network(self._probe).eval())
+        return net
+
+    def fine_tuning(self, rate: float) -> nn.Module:
+        """Every weight, by AdamW from the probe's head, with warm-up, a cosine, crops and flips.
+
+        BatchNorm's statistics are frozen, which these weights need.
+        """
+        net, train, machine = self.probe(0), self.sample.train, hardware.choose()
+        del self._probe  # this run changes it
+        crops = Crops(len(train), SIZE, 0.6, flip=True)
+        batches = Batches(train, crops, self.batch_size, (self.seed,))
+        optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=0.01, fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, self.steps, pct_start=0.1)
+        for pixels, labels in batches.load(range(self.steps), machine.device):
+            optimizer.zero_grad()
+            F.cross_entropy(net(pixels), labels).backward()
+            optimizer.step()
+            schedule.step()
+        return net
+
+    def fastai(self, rate: float) -> Predict:
+        """`vision_learner` and `fine_tune` as its manual has them, but for frozen BatchNorm."""
+        from fastai.vision import all as fastai
+
+        class FrozenStatistics(fastai.Callback):  # type: ignore[misc]
+            order = 10
+
+            def before_train(self) -> None:
+                batchnorm.freeze(self.model[0])
+
+        train, size = self.sample.train, (SIZE, SIZE)
+        small = [p.open().resize(size, Image.Resampling.BICUBIC) for p in train.pictures]
+        fastai.set_seed(self.seed)
+        loaders = fastai.DataBlock(
+            (fastai.ImageBlock, fastai.CategoryBlock),
+            get_x=lambda row: np.asarray(small[row]),
+            get_y=lambda row: int(train.strata[row]),
+            splitter=fastai.IndexSplitter([]),
+            batch_tfms=fastai.aug_transforms(),
+        ).dataloaders(list(range(len(train))), bs=self.batch_size, num_workers=0)
+        learner = fastai.vision_learner(loaders, BACKBONE, cbs=FrozenStatistics())
+        hardware.choose().place(learner.model)
+        epochs = self.steps // len(loaders.train)
+        with learner.no_bar(), learner.no_logging():
+            learner.fine_tune(epochs - epochs // 5, rate, freeze_epochs=epochs // 5)
+        (normalise,) = (t for t in loaders.after_batch.fs if isinstance(t, fastai.Normalize))
+        net = learner.model.eval()
+        return lambda pixels: net((pixels / 255 - normalise.mean) / normalise.std)
+
+    def run(self, method: str, rate: float) -> dict[str, Any]:
+        """Test scores, after temperature scaling. Only `spare_nll` may be used to choose."""
+        start, (_, spare, test) = time.process_time(), self.sample
+        held = self._probs(predict := getattr(self, method)(rate), spare)
+        softening = uncertainty.fit_temperature(held, spare.strata)
+        found = {"rate": rate, "steps": self.steps, "seconds": time.process_time() - start}
+        found["spare_nll"] = uncertainty.nll(uncertainty.tempered(held, softening), spare.strata)
+        probs = uncertainty.tempered(self._probs(predict, test), softening)
+        return found | uncertainty.scores(probs, test.strata)
+
+
+FIRST_RATES = {"fine_tuning": 1e-3, "fastai": 1e-2}
+
+
+def search(first: float, run: Callable[[float], dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rates a factor of three apart, until the best lies inside. The best comes first."""
+    tried: dict[int, dict[str, Any]] = {0: run(first)}
+    while True:
+        best = min(tried, key=lambda step: np.nan_to_num(tried[step]["spare_nll"], nan=np.inf))
+        if not (untried := [step for step in (best - 1, best + 1) if step not in tried]):
+            return [tried.pop(best), *tried.values()]
+        tried[untried[0]] = run(float(f"{first * 3.0 ** untried[0]:.3g}"))
