@@ -23,7 +23,7 @@ from .models.predictions import Predictions, predict_classes
 from .storage.files import PathLike
 from .uncertainty import Array
 
-# %% ../nbs/04_classification.ipynb #196828ed
+# %% ../nbs/04_classification.ipynb #c5daa18b
 class Classifier(Model):
     """A fitted classifier. `data` is a folder, a file, a list, an array, a Dataset or a name."""
 
@@ -41,8 +41,8 @@ class Classifier(Model):
 
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, float]:
         """Error, NLL and calibration, as fractions and nats an image."""
-        images = self._to_score(data, skip_unreadable)
-        return uncertainty.scores(self.predict(images).probs, images.strata)
+        with self._to_score(data, skip_unreadable) as images:
+            return uncertainty.scores(self.predict(images).probs, images.strata)
 
     def calibrate(self, data: Any) -> "Classifier":
         """Fit the softmax temperature and the sets' threshold on images that `fit` never saw."""

@@ -58,7 +58,7 @@ class NumberPredictions(Found):
             scores["width"] = float((high - low).mean())
         return scores
 
-# %% ../nbs/interface/regression.ipynb #88085f58
+# %% ../nbs/interface/regression.ipynb #a02ad118
 class Regressor(Model):
     """A fitted model of one number an image."""
 
@@ -75,8 +75,8 @@ class Regressor(Model):
 
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, float]:
         """The "mae", "rmse" and "r2", and the "coverage" and mean "width" of the 90% intervals."""
-        images = self._to_score(data, skip_unreadable)
-        return self.predict(images)._scores(images.targets)
+        with self._to_score(data, skip_unreadable) as images:
+            return self.predict(images)._scores(images.targets)
 
     def calibrate(self, data: Any) -> Self:
         """Size the intervals on images that `fit` never saw, which guarantees their coverage."""

@@ -47,7 +47,7 @@ class MaskPredictions(Found):
             [pd.DataFrame({**columns, **self._unfamiliar_columns()}), by_class], axis=1
         )
 
-# %% ../nbs/05_segmentation.ipynb #57ba6ab5
+# %% ../nbs/05_segmentation.ipynb #ddc5e035
 class Segmenter(Model):
     """A fitted segmentation model."""
 
@@ -94,3 +94,12 @@ class Segmenter(Model):
         some = images.subset(np.unique(np.linspace(0, len(images) - 1, count).astype(np.int64)))
         found = self.predict(some)
         return side_by_side(some, found.masks, found.uncertainty)
+
+    def explain(self, image: Any, of: str | None = None) -> "Figure":
+        """Draw one image's mask, where it is in doubt, and the training images most like it."""
+        from bayes_transfer.reports.mask_files import explained  # matplotlib loads only here
+
+        if of is not None:
+            raise ValueError("A mask shows every class at once. Leave of= out.")
+        found = self.predict(ImageSet("", [picture := self._one(image)]))
+        return explained(self._fit, picture, found.masks[0], found.uncertainty[0])

@@ -52,7 +52,7 @@ class TagPredictions(Found):
         scores |= {"nll": float(surprise.mean()) / len(self.classes), "ece": uncertainty.ece(bins)}
         return scores | dict(zip(("ap_by_tag", "f1_by_tag"), each, strict=True))
 
-# %% ../nbs/interface/tagging.ipynb #8d3ae953
+# %% ../nbs/interface/tagging.ipynb #6ccaac4f
 class Tagger(Model):
     """A fitted multi-label model. Its `classes` are the tags."""
 
@@ -71,8 +71,8 @@ class Tagger(Model):
     def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]:
         """The tags' mean average precision ("map") and F1, the NLL and ECE of one tag of one
         image, and under "ap_by_tag" and "f1_by_tag" each tag's own."""
-        images = self._to_score(data, skip_unreadable)
-        return self.predict(images)._scores(images.targets)
+        with self._to_score(data, skip_unreadable) as images:
+            return self.predict(images)._scores(images.targets)
 
     def calibrate(self, data: Any) -> Self:
         """Fit the probabilities' temperature on images that `fit` never saw."""

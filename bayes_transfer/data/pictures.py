@@ -57,7 +57,7 @@ def _from_array(value: Any) -> Raw:
         return Image.fromarray(np.ascontiguousarray(array))
     return array
 
-# %% ../../nbs/data/pictures.ipynb #a8bd9051
+# %% ../../nbs/data/pictures.ipynb #a9698f38
 def _from_image(image: Image.Image) -> Raw:
     is_deep = image.mode.startswith("I") or image.mode == "F"  # `convert` would clip these at 255
     return np.atleast_3d(np.asarray(image)) if is_deep else image
@@ -72,7 +72,7 @@ def _from_heif(path: Path) -> Raw:
         raise ValueError(f"no pixels came from this HEIC file ({str(error).strip()})") from None
 
 
-def _from_file(path: Path) -> Raw:
+def _from_file(path: Path, least: int | None = None) -> Raw:
     if (array := deep.read(path)) is not None:
         return array
     with path.open("rb") as file:
@@ -80,6 +80,8 @@ def _from_file(path: Path) -> Raw:
             return _from_heif(path)
     with Image.open(path) as image:
         deep.check_size(image.width * image.height)
+        if least:
+            image.draft(None, (least, least))
         ImageOps.exif_transpose(image, in_place=True)  # this loads it too
         return _from_image(image)
 
@@ -93,7 +95,7 @@ def _to_rgb(raw: Raw, decoding: Decoding) -> Image.Image:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
-# %% ../../nbs/data/pictures.ipynb #c6c6a2bf
+# %% ../../nbs/data/pictures.ipynb #6c4d44ab
 @dataclass(frozen=True, eq=False)
 class Picture:
     """Where to find one image. `source` is a path, an image, or a Dataset with `index` into it."""
@@ -103,16 +105,17 @@ class Picture:
     index: int | None = None
     decoding: Decoding = PLAIN
 
-    def _raw(self) -> Raw:
+    def _raw(self, least: int | None = None) -> Raw:
         value = self.source if self.index is None else self.source[self.index]
         value = value[0] if isinstance(value, tuple | list) else value
         if isinstance(value, str | Path):
-            return _from_file(Path(value))
+            return _from_file(Path(value), least)
         return _from_image(value) if isinstance(value, Image.Image) else _from_array(value)
 
-    def open(self) -> Image.Image:
+    def open(self, least: int | None = None) -> Image.Image:
+        """Given the `least` side that is needed, a large JPEG is decoded smaller and faster."""
         try:
-            return _to_rgb(self._raw(), self.decoding)
+            return _to_rgb(self._raw(least), self.decoding)
         except ImportError as error:
             raise NeedsLibrary(f"Cannot read {self.name}: {error}") from None
         except deep.UNREADABLE as error:

@@ -38,13 +38,13 @@ from ..recipes.recipe import Recipe
 from ..storage.files import Damaged, digest, read_tensors, write_tensors
 from ..storage.work import Work
 
-# %% ../../nbs/default/features.ipynb #54463a15
+# %% ../../nbs/default/features.ipynb #ba87a03c
 Blocks = dict[str, Tensor]
 IN_A_FILE, FOR_STATISTICS = 256, 128  # images
 
 
 def _placed(backbone: Backbone, staged: bool, hardware: Hardware) -> Reader:
-    hardware.place(reader := Reader(backbone, staged).eval())
+    hardware.place(reader := batchnorm.folded(Reader(backbone, staged).eval()))
     return reader
 
 

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..basics.splits import Indices
 from ..uncertainty import TINY, Array, fit_temperature
 
-# %% ../../nbs/inference/likelihoods.ipynb #6a6a6ca5
+# %% ../../nbs/inference/likelihoods.ipynb #ba936fb0
 class Likelihood(ABC):
     """Rows are images, and axis 1 has the outputs."""
 
@@ -67,7 +67,11 @@ class Likelihood(ABC):
         """From 0 to 1: how close each row's decision is."""
         return torch.ones(len(mean))
 
-# %% ../../nbs/inference/likelihoods.ipynb #dd8c7ac6
+    def evidence(self, mean: Tensor, output: int) -> Tensor:
+        """How strongly each row speaks for an output, on a scale that does not saturate."""
+        return mean[:, output]
+
+# %% ../../nbs/inference/likelihoods.ipynb #7ae7d77d
 class Softmax(Likelihood):
     def mean(self, logits: Tensor) -> Tensor:
         return logits.softmax(1)
@@ -109,7 +113,11 @@ class Softmax(Likelihood):
         first, second = mean.topk(2).values.unbind(1)
         return 1 - first + second
 
-# %% ../../nbs/inference/likelihoods.ipynb #21cd7d3c
+    def evidence(self, mean: Tensor, output: int) -> Tensor:
+        others = mean.index_fill(1, torch.tensor(output), 0).sum(1)
+        return mean[:, output].clamp_min(TINY).log() - others.clamp_min(TINY).log()
+
+# %% ../../nbs/inference/likelihoods.ipynb #825bf8ca
 class Bernoulli(Likelihood):
     def mean(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -146,6 +154,9 @@ class Bernoulli(Likelihood):
 
     def doubt(self, mean: Tensor) -> Tensor:
         return 1 - (2 * mean - 1).abs().amin(1)
+
+    def evidence(self, mean: Tensor, output: int) -> Tensor:
+        return mean[:, output].logit(1e-7)
 
 # %% ../../nbs/inference/likelihoods.ipynb #3c8cf9a6
 class Gaussian(Likelihood):

@@ -5,20 +5,23 @@
 # %% auto #0
 __all__ = ['Model']
 
-# %% ../../nbs/models/model.ipynb #b3258ac1
+# %% ../../nbs/models/model.ipynb #fe519927
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
+from ..basics.checks import one_of
 from ..basics.progress import log
 from ..data.columns import TableOptions, matching
 from ..data.groups import group_names
 from ..data.named import open_with
+from ..data.pictures import Picture
 from ..data.sets import ImageSet
 from ..default.head_prior import HeadPrior
 from ..default.stock import Stock
@@ -26,15 +29,20 @@ from ..fitters.by_update import Update
 from ..fitters.fitter import Fit
 from .folder import model_folder, write_model
 from .handing_on import prior_of
-from .held_out import held_out, warn_if_trained_on
+from .held_out import held_out, watched
 from .predictions import Outputs, outputs
+from .training_files import some_still_there
 from .unfamiliar import NO_POSTERIOR
 from ..prior import GaussianPrior
+from ..shipping.export import export
 from ..storage.files import PathLike, writable_folder, write_text
 from ..tasks.examples import summary
 from ..training.records import Record
 
-# %% ../../nbs/models/model.ipynb #cbfc8a9b
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# %% ../../nbs/models/model.ipynb #8b8ebe82
 class Model(ABC):
     """`record` says what the model was fitted on and what was chosen."""
 
@@ -56,19 +64,22 @@ class Model(ABC):
         images = images.decoded_by(self._fit.seen.decoding)
         return images.subset(images.check_readable(True)) if skip_unreadable else images
 
-    def _labelled(self, data: Any, split: str = "test", skip_unreadable: bool = False) -> ImageSet:
+    def _opened(self, data: Any, split: str) -> ImageSet:
         task, reading = self._fit.task, self._fit.seen.reading
-        images = self._as_trained(task.open_like(data, split, self.classes, reading, self._tables))
-        return images.subset(task.usable(images, skip_unreadable))
+        return self._as_trained(task.open_like(data, split, self.classes, reading, self._tables))
+
+    def _labelled(self, data: Any, split: str = "test", skip_unreadable: bool = False) -> ImageSet:
+        images = self._opened(data, split)
+        return images.subset(self._fit.task.usable(images, skip_unreadable))
 
     def _outputs(self, images: ImageSet, false_alarms: float = 0.05) -> Outputs:
         fit = self._fit
         return outputs(fit.predictor, fit.recipe, len(self.classes), images, false_alarms)
 
-    def _to_score(self, data: Any, skip_unreadable: bool = False) -> ImageSet:
-        images = self._labelled(data, "test", skip_unreadable)
-        warn_if_trained_on(images, self._fit.seen.digests)
-        return images
+    def _to_score(self, data: Any, skip_unreadable: bool) -> AbstractContextManager[ImageSet]:
+        """Unless some are to be skipped, each file is decoded only to predict."""
+        images = self._as_trained(self._opened(data, "test"), skip_unreadable)
+        return watched(images, self._fit.seen.digests)
 
     def _calibrate(self, data: Any) -> None:
         images, fit = held_out(self._labelled(data, "val"), self._fit.seen.digests), self._fit
@@ -159,6 +170,56 @@ class Model(ABC):
         chains, it is a Gaussian over the backbone's weights.
         """
         return prior_of(self._fit._replace(classes=self.classes))
+
+    def _one(self, image: Any) -> Picture:
+        if len(images := self._as_trained(self._images(image))) != 1:
+            raise ValueError(
+                f"explain takes one image, and {images.name} has {len(images)}. Give one file."
+            )
+        return images.pictures[0]
+
+    def explain(self, image: Any, of: str | None = None) -> "Figure":
+        """Draw where the evidence lies in one image, and the training images most like it.
+
+        of: the class or tag to explain; by default the likeliest.
+        """
+        from bayes_transfer.models.explanation import by_hiding  # matplotlib loads only here
+
+        if of is not None:
+            one_of("class", of, self.classes)
+        output = None if of is None else self.classes.index(of)
+        return by_hiding(self._fit._replace(classes=self.classes), self._one(image), output)
+
+    def export(
+        self, path: PathLike, *, precision: str = "float32", data: Any = None
+    ) -> dict[str, Any]:
+        """Write one ONNX file, from photos of any size to calibrated answers, and check it.
+
+        It returns the file's "precision" and "megabytes", its "gap" from `predict`, and what
+        was measured of "int8".
+
+        precision: "int8" is smaller and faster. It is kept only if the answers survive it.
+        data: labelled images to measure that on, best held out. By default it takes some of the
+            training images, if their files are still there.
+        """
+        one_of("precision", precision, ["float32", "int8"])
+        if (path := Path(path).expanduser()).is_dir():
+            raise IsADirectoryError(
+                f"{path} is a folder. Give the name of a file, such as model.onnx."
+            )
+        writable_folder(path.parent)
+        fit, most = self._fit._replace(classes=self.classes), 8 if precision == "float32" else 100
+        images = (
+            ImageSet("training", some_still_there(fit, most))
+            if data is None
+            else self._labelled(data)
+        )
+        if precision == "int8" and not len(images):
+            raise ValueError(
+                "int8 is measured on images, and this model has no training files to hand. Pass "
+                "some labelled images as data= (--data)."
+            )
+        return export(fit, path, precision, images)
 
     def save(self, path: PathLike, *, features: bool = True) -> None:
         """Write the model to a folder, replacing any model there.

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['NO_POSTERIOR', 'Variances', 'Found']
 
-# %% ../../nbs/models/unfamiliar.ipynb #13e5eb28
-import math
+# %% ../../nbs/models/unfamiliar.ipynb #00fbe94e
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..inference.laplace import threshold
 from ..uncertainty import Array
 
-# %% ../../nbs/models/unfamiliar.ipynb #8719110c
+# %% ../../nbs/models/unfamiliar.ipynb #09a39961
 NO_POSTERIOR = (
     "needs the posterior over a head, and this model has none: it ran chains or a named method, or "
     "was stored by an earlier release. Fit it again with the default, bt.fit(images), and if you "
@@ -30,9 +30,7 @@ class Variances(NamedTuple):
 
     @property
     def flags(self) -> NDArray[np.bool_]:
-        """With too few training images for that share, the threshold is the largest of them."""
-        place = math.ceil((len(self.usual) + 1) * (1 - self.false_alarms) - 1e-9)
-        return np.asarray(self.found > self.usual[min(max(place, 1), len(self.usual)) - 1])
+        return np.asarray(self.found > threshold(self.usual, self.false_alarms))
 
 # %% ../../nbs/models/unfamiliar.ipynb #8a5ca8e4
 @dataclass(frozen=True, eq=False)

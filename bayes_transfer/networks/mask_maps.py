@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'pieces', 'Whole', 'whole_masks']
 
-# %% ../../nbs/networks/mask_maps.ipynb #bd208548
+# %% ../../nbs/networks/mask_maps.ipynb #a465ae36
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..basics.progress import track
 from ..data.pictures import Picture
 from .deeplab import Tile, tile_probs, tiles_of
-from .pixel_net import PixelNet
+from .hardware import Hardware
+from .pixel_net import PixelNet, Scene, at, mesh
 from .predictor import Predictor, entropy
 
-# %% ../../nbs/networks/mask_maps.ipynb #1b21aa87
+# %% ../../nbs/networks/mask_maps.ipynb #6108aace
 class Piece(NamedTuple):
     tile: Tile
     probs: Tensor  # classes × height × width
@@ -30,37 +30,35 @@ class Piece(NamedTuple):
     last: Tensor | None = None  # the whole image's features, from the default's models
 
 
-def _points(tile: Tile, step: float) -> Tensor:
-    """Rows × columns × (x, y): the middles of cells of about `step` pixels."""
-    axes = []
-    for part, side in zip(tile.place, tile.shape, strict=True):
-        count = math.ceil((length := part.stop - part.start) / step)
-        axes.append((part.start + (torch.arange(count) + 0.5) * length / count) / side)
-    return torch.stack(torch.meshgrid(axes[1], axes[0], indexing="xy"), 2)
+def _cells(part: slice, side: int, count: int) -> tuple[Tensor, Tensor]:
+    """Along an axis of `count` cells: the middles, from 0 to 1, of those about these pixels,
+    and where each pixel lies among them."""
+    places = (torch.arange(part.start, part.stop) + 0.5) * count / side - 0.5
+    first, last = max(math.floor(places[0]), 0), min(math.ceil(places[-1]), count - 1)
+    return (torch.arange(first, last + 1) + 0.5) / count, places - first
+
+
+def _logits(net: PixelNet, scene: Scene, tile: Tile, hardware: Hardware) -> Tensor:
+    """The head is run no more densely than the finest map, and its logits are interpolated."""
+    (ys, rows), (xs, columns) = (
+        _cells(part, side, min(side, fine // 2))
+        for part, side, fine in zip(tile.place, tile.shape, scene.pixels.shape[2:], strict=True)
+    )
+    window = net.window(scene, points := mesh(xs, ys).to(hardware.device), hardware)
+    logits = torch.cat([net.logits(scene, window, part) for part in points.split(2**14)], 2)
+    pixels = mesh(columns, rows).to(hardware.device)
+    return at(logits.unflatten(2, (len(ys), -1)), pixels)[0].T.unflatten(1, (len(rows), -1))
 
 
 def _by_pixel_head(
     predictor: Predictor, net: PixelNet, pictures: Sequence[Picture]
 ) -> Iterator[Piece]:
-    """The head is run no more densely than the finest map, and its logits are interpolated."""
     hardware, temperature = predictor.hardware, predictor.calibration.softmax_temperature
     for number, picture in enumerate(pictures):
         scene = net.folded(net.scene(image := picture.open(), hardware))
         for tile in tiles_of(number, image.height, image.width):
-            points = _points(tile, max(2 * image.width / scene.pixels.shape[3], 1)).to(
-                hardware.device
-            )
-            logits = net.logits(scene, points.flatten(0, 1), hardware).T.unflatten(
-                1, points.shape[:2]
-            )
-            size = [part.stop - part.start for part in tile.place]
-            probs = (F.interpolate(logits[None], size, mode="bilinear")[0] / temperature).softmax(0)
-            yield Piece(
-                tile,
-                probs.cpu(),
-                (probs * net.lean[:, None, None]).max(0).indices.cpu(),
-                scene.last,
-            )
+            probs = (_logits(net, scene, tile, hardware) / temperature).softmax(0)
+            yield Piece(tile, probs.cpu(), net.mask(probs).cpu(), scene.last)
 
 
 def pieces(predictor: Predictor, pictures: Sequence[Picture]) -> Iterator[Piece]:

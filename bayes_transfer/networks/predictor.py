@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['entropy', 'Averaged', 'read_samples', 'Predictor']
 
-# %% ../../nbs/networks/predictor.ipynb #6630f159
+# %% ../../nbs/networks/predictor.ipynb #beb6ab5a
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..data.pictures import Picture
 from ..inference.calibration import UNCALIBRATED, Calibration
 from ..inference.laplace import Spread
 from ..inference.likelihoods import SOFTMAX, Likelihood
+from . import batchnorm
 from .hardware import Hardware
 from .layers import Layered
 from .network import Network
@@ -41,7 +42,7 @@ def read_samples(blank: Network, files: Iterable[Path]) -> Iterator[Network]:
         (sample := copy.deepcopy(blank)).load_state_dict(read_tensors(file)[0])
         yield sample
 
-# %% ../../nbs/networks/predictor.ipynb #4828a741
+# %% ../../nbs/networks/predictor.ipynb #5a07fba4
 class Predictor(nn.Module):
     def __init__(
         self,
@@ -57,6 +58,11 @@ class Predictor(nn.Module):
             nn.ModuleList(self.samples),
             likelihood,
             spread,
+        )
+        self.quick = (
+            batchnorm.folded(self.samples[0])
+            if isinstance(self.samples[0], Layered) and spread
+            else None
         )
         hardware.place(self.eval().requires_grad_(False))
 
@@ -89,11 +95,11 @@ class Predictor(nn.Module):
 
     def forward(self, pixels: Tensor) -> Averaged:
         """For a batch of the networks' `views`. Each head of a network counts as a sample."""
-        if self.spread is None:
+        if self.quick is None:
             mean, own = self._averaged(self._members(pixels))
             return self._calibrated(mean, own, pixels.new_zeros(len(pixels), dtype=torch.float32))
         with self.hardware.autocast():
-            features = self.samples[0].features(pixels)
+            features = self.quick.features(pixels)
         return self.from_features(features)
 
     def on_host(self, pixels: Tensor) -> Averaged:

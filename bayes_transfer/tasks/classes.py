@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_CLASSES', 'CLASSES', 'check_labels', 'Classes']
 
-# %% ../../nbs/tasks/classes.ipynb #bda52ec5
+# %% ../../nbs/tasks/classes.ipynb #1295598b
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from ..data.sets import ImageSet
 from ..inference.calibration import Calibration
 from ..inference.likelihoods import SOFTMAX
 from ..networks.backbones import Backbone
-from ..networks.predictor import Predictor
+from ..networks.predictor import Averaged, Predictor
 from ..prior import GaussianPrior
 from ..recipes.recipe import Recipe
 from .task import SampledTask, refuse_ignore
@@ -55,7 +55,7 @@ def check_labels(images: ImageSet) -> None:
         )
     plausible.question(images)
 
-# %% ../../nbs/tasks/classes.ipynb #c6cdc823
+# %% ../../nbs/tasks/classes.ipynb #3963e3fa
 class Classes(SampledTask):
     name, noun, likelihood, has_probe = "classification", "classes", SOFTMAX, True
 
@@ -93,6 +93,18 @@ class Classes(SampledTask):
         self, mean: Array, targets: Array, variance: Array, cautious: bool
     ) -> Calibration:
         return Calibration.of(mean, targets, cautious)
+
+    def exported(self, found: Averaged) -> dict[str, Tensor]:
+        return {"probabilities": found.probs, "set_scores": found.uncalibrated}
+
+    def thresholds(self, calibration: Calibration, coverage: float, outputs: int) -> dict[str, Any]:
+        found: dict[str, Any] = {"set_thresholds": calibration.least_in_a_set(coverage)}
+        if calibration.truth_labels:
+            found["class_thresholds"] = calibration.least_by_class(coverage, outputs).tolist()
+        return found
+
+    def misses(self, answers: Array, targets: Array) -> Array:
+        return np.asarray(answers.argmax(1) != targets)
 
     def recipe_for(self, images: ImageSet, backbone: Backbone) -> Recipe:
         recipe = super().recipe_for(images, backbone)

@@ -102,7 +102,7 @@ def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
         scores.add(probs, mask[tile.place], said)
     return scores
 
-# %% ../../nbs/tasks/masks.ipynb #32b61bff
+# %% ../../nbs/tasks/masks.ipynb #de866a10
 class Masks(SampledTask):
     name, noun, likelihood, has_probe = "segmentation", "classes", SOFTMAX, False
     unused_settings = ("crop_area", "test_crop", "head", "exact_crops", "search_by")
@@ -144,6 +144,11 @@ class Masks(SampledTask):
 
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
         return {}
+
+    def misses(self, answers: Array, targets: Array) -> Array:
+        known = targets != IGNORED
+        wrong = (answers.argmax(1) != targets) & known
+        return np.asarray(wrong.sum((1, 2)) / known.sum((1, 2)).clip(1))
 
     def network(
         self, backbone: Backbone, recipe: Recipe, outputs: int, stored: Mapping[str, Any]

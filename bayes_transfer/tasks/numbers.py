@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['NUMBERS', 'Numbers']
 
-# %% ../../nbs/tasks/numbers.ipynb #617a8d15
+# %% ../../nbs/tasks/numbers.ipynb #01ef12be
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from ..data import named
 from ..data.columns import AUTO, TableOptions
@@ -19,12 +20,14 @@ from ..data.sets import ImageSet
 from ..data.targets import with_numbers
 from ..inference.calibration import Calibration
 from ..inference.likelihoods import GAUSSIAN
+from ..networks.predictor import Averaged
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/numbers.ipynb #19d4b952
+# %% ../../nbs/tasks/numbers.ipynb #7502d939
 class Numbers(Task):
     name, noun, likelihood, chooses_views = "regression", "number", GAUSSIAN, True
+    unit = "the number"
 
     def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
         refuse_ignore(ignore)
@@ -63,6 +66,15 @@ class Numbers(Task):
     ) -> Calibration:
         misses = abs(mean - targets)[:, 0] / np.sqrt(1 + variance)
         return Calibration(misses=tuple(np.sort(misses).tolist()))
+
+    def exported(self, found: Averaged) -> dict[str, Tensor]:
+        return {"values": found.probs[:, 0], "spread": (1 + found.variance).sqrt()}
+
+    def thresholds(self, calibration: Calibration, coverage: float, outputs: int) -> dict[str, Any]:
+        return {"interval_reaches": calibration.widest_miss(coverage)}
+
+    def misses(self, answers: Array, targets: Array) -> Array:
+        return np.asarray(abs(answers - targets[:, 0]))
 
 
 NUMBERS = Numbers()

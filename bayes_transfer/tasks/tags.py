@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['TAGS', 'by_tag', 'Tags']
 
-# %% ../../nbs/tasks/tags.ipynb #7c83227d
+# %% ../../nbs/tasks/tags.ipynb #56f10d8a
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import average_precision_score
 
 from ..basics.checks import listing
 from ..data import named
@@ -23,16 +22,18 @@ from ..inference.likelihoods import BERNOULLI
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/tags.ipynb #f3c4995e
+# %% ../../nbs/tasks/tags.ipynb #001729cb
 def by_tag(probs: Array, truth: Array) -> tuple[Array, Array]:
     """Each tag's average precision and F1."""
+    from sklearn.metrics import average_precision_score  # too slow to load for a prediction
+
     said, has = probs >= 0.5, truth > 0
     pairs = zip(has.T, probs.T, strict=True)
     precision = np.array([average_precision_score(y, p) if y.any() else np.nan for y, p in pairs])
     f1 = 2 * (said & has).sum(0) / np.maximum(said.sum(0) + has.sum(0), 1)
     return precision, np.where(has.any(0), f1, np.nan)
 
-# %% ../../nbs/tasks/tags.ipynb #f2748b8a
+# %% ../../nbs/tasks/tags.ipynb #a65c26e8
 class Tags(Task):
     name, noun, likelihood, chooses_views = "multilabel", "tags", BERNOULLI, True
 
@@ -73,6 +74,9 @@ class Tags(Task):
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
         precision, f1 = (each[~np.isnan(each)] for each in by_tag(mean, targets))
         return {"map": float(precision.mean()), "f1": float(f1.mean())} if len(f1) else {}
+
+    def misses(self, answers: Array, targets: Array) -> Array:
+        return np.asarray(((answers >= 0.5) != (targets > 0)).mean(1))
 
 
 TAGS = Tags()

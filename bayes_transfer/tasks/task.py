@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'SampledTask', 'refuse_ignore', 'sampled']
 
-# %% ../../nbs/tasks/task.ipynb #d8159513
+# %% ../../nbs/tasks/task.ipynb #d6c62f89
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -27,13 +27,13 @@ from ..inference.likelihoods import Likelihood
 from ..networks.backbones import Backbone
 from ..networks.layers import Layered, Layout
 from ..networks.network import Network
-from ..networks.predictor import Predictor
+from ..networks.predictor import Averaged, Predictor
 from ..prior import GaussianPrior
 from ..recipes.methods import METHODS
 from ..recipes.recipe import Recipe
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/task.ipynb #ea863f21
+# %% ../../nbs/tasks/task.ipynb #c7b1c189
 class Task(ABC):
     name: str
     noun: str  # what `classes` are called, in messages
@@ -41,6 +41,7 @@ class Task(ABC):
     recipe = Recipe()  # the defaults
     unused_settings: tuple[str, ...] = ("zoom",)  # the fields of `Recipe` that mean nothing to it
     by_pixel = False
+    unit = ""  # what an answer is in, if it is not a probability
     chooses_views = False  # where a crop may cut off what is to be predicted
 
     @abstractmethod
@@ -94,6 +95,18 @@ class Task(ABC):
     @abstractmethod
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
         """The few scores, besides the NLL, that a fit reports of its held-out predictions."""
+
+    def exported(self, found: Averaged) -> dict[str, Tensor]:
+        """An exported file's outputs. The first is the answer."""
+        return {"probabilities": found.probs}
+
+    def thresholds(self, calibration: Calibration, coverage: float, outputs: int) -> dict[str, Any]:
+        """What its reader needs for sets or intervals. It raises if too few images were held out."""
+        return {}
+
+    @abstractmethod
+    def misses(self, answers: Array, targets: Array) -> Array:
+        """How wrong each image's exported answer is."""
 
     def calibration(
         self, mean: Array, targets: Array, variance: Array, cautious: bool
