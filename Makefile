@@ -76,7 +76,7 @@ check-gpu:
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.speed $(ONLY)
 
-bench-quality: install
+bench-quality: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.quality $(ONLY)
 
 tables: install

@@ -21,9 +21,10 @@ def _by_name(method: Callable[..., Any]) -> Callable[..., Any]:
     """A file is decoded and resized once."""
     known: dict[object, Any] = {}
 
-    def remembering(picture: Picture, *arguments: Any) -> Any:
-        if (key := (picture.name, *arguments)) not in known or picture.name.endswith("]"):
-            known[key] = method(picture, *arguments)
+    def remembering(picture: Picture, *arguments: Any, **named: Any) -> Any:
+        key = (picture.name, *arguments, *named.items())
+        if key not in known or picture.name.endswith("]"):
+            known[key] = method(picture, *arguments, **named)
         return known[key]
 
     return remembering
@@ -36,7 +37,7 @@ def remembered(name: str) -> Iterator[None]:
     known = read_tensors(path)[0] if path.exists() else {}
     before, widths = len(known), dict[str, int]()
 
-    def blocks(reader: Reader, pixels: Tensor) -> dict[str, Tensor]:
+    def blocks(reader: Reader, pixels: Tensor, names: object = ()) -> dict[str, Tensor]:
         if pixels.ndim == 5:
             return real(reader, pixels)
         keys = [hashlib.sha1(view.cpu().numpy().tobytes()).hexdigest() for view in pixels]

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 import bayes_transfer as bt
 from bayes_transfer.data.batches import Batches
-from bayes_transfer.default import trial
-from bayes_transfer.fitters import by_pixels
+from bayes_transfer.fitters import by_heads, by_pixels
 from benchmarks.common import flatten, synthetic_prior
 
 FIT: dict[str, Any] = {"image_size": 32, "steps": 6, "batch_size": 4}
@@ -105,7 +104,7 @@ def _classes(device: str, learned: bool, **options: Any) -> Tensor:
     net = _network("test_resnet")
     net.reset_classifier(0)
     prior = synthetic_prior(net, 2) if learned else None
-    with patch.object(trial, "lead", lambda *_: (1, 0)):  # so that the default keeps its chains
+    with patch.object(by_heads, "lead", lambda *_: (1, 0)):  # so that the adapted backbone is kept
         model = bt.fit(_images(), backbone=net, prior=prior, device=device, **FIT, **options)
     return torch.from_numpy(model.predict(_images()[0]).probs)
 

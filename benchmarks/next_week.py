@@ -31,7 +31,7 @@ from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.storage.files import data_root, write_text
 from bayes_transfer.training.records import versions
 from benchmarks.cached import PINNED, remembered
-from benchmarks.quality import ece_if_calibrated
+from benchmarks.scoring import ece_if_calibrated
 
 FOLDER, SEEDS, MOST_TESTED = Path("outputs/next"), (0, 1, 2), 400
 # The methods and their constants were chosen on the first four, and on Pets.

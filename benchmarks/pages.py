@@ -13,8 +13,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_transfer.reports.tables import markdown
-from benchmarks import budget, next_week, other_tasks, quality
-from benchmarks.tasks import TASKS
+from benchmarks import budget, next_week, other_tasks, quality_tables, unpinned
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
@@ -51,17 +50,6 @@ def _rescalings() -> pd.DataFrame:
     return _formatted(means.reset_index())
 
 
-def _unpinned() -> pd.DataFrame:
-    records = {path.stem: _read(path) for path in sorted(KEPT.glob("default/*.json"))}
-    shown = ("seconds", "peak_gb", "error", "nll", "seconds_a_prediction")
-    rows = [
-        {"case": case, "chose": "{backbone}, {image_size} px".format(**record["chosen"])}
-        | {key: record[key] for key in shown}
-        for case, record in records.items()
-    ]
-    return _formatted(pd.DataFrame(rows))
-
-
 def _uncertainty() -> pd.DataFrame:
     rows = pd.concat(map(pd.read_csv, sorted(KEPT.glob("uncertainty/*.csv"))))
     groups = rows.query("method == 'bnn_learned'").groupby(["dataset", "set", "temperature_scaled"])
@@ -76,7 +64,7 @@ def _figures(*names: str) -> pd.DataFrame:
 
 
 def _quality(table: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
-    return table(quality.results(KEPT / "quality", list(TASKS)))
+    return table(quality_tables.results(KEPT / "quality"))
 
 
 def _tasks(task: str, *metrics: str) -> pd.DataFrame:
@@ -85,7 +73,7 @@ def _tasks(task: str, *metrics: str) -> pd.DataFrame:
 
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     **{name: partial(_drawn, name) for name in ("scores", "claims", "controls", "tuning")},
-    **{table.__name__: partial(_quality, table) for table in quality.TABLES},
+    **{table.__name__: partial(_quality, table) for table in quality_tables.TABLES},
     **{name: partial(_figures, name) for name in ("inputs", "scaling", "memory", "run")},
     "update": partial(_figures, "update", "step"),
     "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),
@@ -96,7 +84,7 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "budget": lambda: _formatted(budget.table(KEPT / "budget")),
     "voc": _voc,
     "rescalings": _rescalings,
-    "unpinned": _unpinned,
+    "unpinned": partial(unpinned.table, KEPT / "default"),
     "uncertainty": _uncertainty,
 }
 

@@ -1,189 +1,112 @@
-"""`make bench-quality`: the default against a probe and short fine-tuning, on one backbone.
+"""`make bench-quality`: the default against an expert's fine-tuning, on one backbone and size.
 
-Each task and seed leaves a record in outputs/quality, and is not run again while that is there.
-Several processes can share the work. Times are processor seconds, so that sharing leaves them be.
+Each run leaves a record in outputs/quality, and is not run again while that is there. Several
+processes can share the work. Times are processor seconds, so that sharing leaves them be.
 """
 
 import json
 import logging
 import sys
 import time
-from dataclasses import replace
-from itertools import product
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain, product, starmap
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pandas as pd
-import torch
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import bayes_transfer as bt
-from bayes_transfer import uncertainty
-from bayes_transfer.basics.checks import listing, one_of
+from bayes_transfer.basics.checks import one_of
 from bayes_transfer.basics.process import keep_freed_memory
-from bayes_transfer.basics.seeds import generator
-from bayes_transfer.data.sets import ImageSet
-from bayes_transfer.experiments.presets import get_preset
-from bayes_transfer.fitters.by_chains import ChainFitter
-from bayes_transfer.networks import hardware
-from bayes_transfer.networks.backbones import DEFAULT, open_backbone
-from bayes_transfer.recipes.methods import METHODS, Approach
-from bayes_transfer.reports.tables import markdown
-from bayes_transfer.storage.files import write_text
-from bayes_transfer.storage.work import locked
-from bayes_transfer.tasks.classes import CLASSES
-from bayes_transfer.tasks.examples import Examples
-from bayes_transfer.training.records import versions
-from benchmarks.tasks import TASKS, training_and_test
+from benchmarks import versions
+from benchmarks.domains import record_once, sample
+from benchmarks.opponents import BACKBONE, FIRST_RATES, SIZE, Opponents, search
+from benchmarks.scoring import tested
 
-FOLDER, SEEDS, PARTS = Path("outputs/quality"), (0, 1, 2), ("baselines", "default")
-BASELINES = {
-    "fine-tuning": METHODS["sgd_init"],
-    "ensemble": METHODS["sgd_ensemble"]._replace(tempered=True),
-    "l2sp": METHODS["l2sp"],
+FOLDER, SETS, SEEDS = Path("outputs/quality"), ("beans", "blood", "trash"), (0, 1, 2)
+FEW, MANY = 10, 80  # images a class
+OPPONENTS = ("probe", "fine_tuning", "fastai")
+PINNED: dict[str, Any] = {"backbone": BACKBONE, "image_size": SIZE}
+LARGER_BUDGET = 360
+# The default with one part taken out: constants of `default.adapting`, and their other values.
+WITHOUT = {
+    "frozen": {"FEWEST_TO_JUDGE": 10**9},
+    "no_noise": {"TEMPERATURE": 0.0},
+    "no_noise_or_prior": {"TEMPERATURE": 0.0, "VARIANCE": 1e6},
 }
 
 
-def ece_if_calibrated(confidence: uncertainty.Array) -> float:
-    """The mean ECE when each answer is right with just its stated probability."""
-    outcomes = generator("calibrated").random((200, len(confidence))) < confidence
-    return float(np.mean([uncertainty.ece(uncertainty.bin_sums(confidence, o)) for o in outcomes]))
+class Run(NamedTuple):
+    name: str
+    each: int
+    seed: int
+    method: str
+
+    def path(self, folder: Path = FOLDER) -> Path:
+        return folder / ("-".join(map(str, self)) + ".json")
 
 
-def tested(model: bt.Classifier, test: ImageSet, seconds: float) -> dict[str, Any]:
-    found, labels = model.predict(test), test.with_classes(model.classes).strata
-    scores: dict[str, Any] = uncertainty.scores(found.probs, labels)
-    scores["ece_if_calibrated"] = ece_if_calibrated(found.probs.max(1))
-    if found._calibration.truth_probs:
-        pairs = zip(labels, found.sets(0.9), strict=True)
-        scores["coverage_90"] = np.mean([model.classes[label] in names for label, names in pairs])
-    return scores | {"seconds": seconds, "chosen": model.record["chosen"]}
+def runs() -> Iterator[Run]:
+    """The controls have the first seed only, and the costlier ones only the set that gains most."""
+    plan = [
+        (SEEDS, (MANY, FEW), SETS, (*OPPONENTS, "default")),
+        (SEEDS[:1], (MANY,), SETS, ("earlier", "frozen", "larger_budget")),
+        (SEEDS[:1], (MANY,), ("blood",), ("no_noise", "no_noise_or_prior", "fine_tuning_doubled")),
+    ]
+    for seed, each, name, method in chain.from_iterable(starmap(product, plan)):
+        yield Run(name, each, seed, method)
 
 
-def _baselines(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[str, Any]:
-    """Each is charged for what it would take alone: the probe, the search for lr, and its own."""
-    like = get_preset("small", "classification", "cifar10" if name == "tiles" else name).recipe
-    recipe = replace(like, image_size=TASKS[name].size, chains=3)
-    start, backbone = time.process_time(), open_backbone(DEFAULT)
-    fitter = ChainFitter(
-        examples=Examples(CLASSES, train), backbone=backbone, recipe=recipe, seed=seed
+def _opponent(run: Run) -> dict[str, Any]:
+    """Rates are searched with the first seed, and the other runs take the best."""
+    method = run.method.removesuffix("_doubled")
+    length = 1 + (method != run.method)
+    rivals = Opponents(sample(run.name, run.each, run.seed), run.seed, length)
+    if method == "probe":
+        return rivals.run(method, 0)
+    if run == (first := run._replace(seed=SEEDS[0], method=method)):
+        best, *others = search(FIRST_RATES[method], partial(rivals.run, method))
+        return best | {"others": others}
+    while not first.path().exists():  # another process is at it
+        time.sleep(5)
+    return rivals.run(method, json.loads(first.path().read_text())["rate"])
+
+
+def _earlier(run: Run) -> dict[str, Any]:
+    train, _, test = sample(run.name, run.each, run.seed)
+    with TemporaryDirectory() as name:
+        versions.as_folders(train, (folder := Path(name)) / "train")
+        versions.as_folders(test, folder / "test")
+        package = versions.unpacked(versions.EARLIER, folder / "package")
+        return versions.fitted(package, folder, seed=run.seed, **PINNED)
+
+
+def _default(run: Run) -> dict[str, Any]:
+    train, _, test = sample(run.name, run.each, run.seed)
+    budget, changes = (
+        LARGER_BUDGET if run.method == "larger_budget" else None,
+        WITHOUT.get(run.method),
     )
-    probe = bt.Classifier(fitter.taking(Approach(METHODS["probe"])).fit())
-    shared = time.process_time() - start
-    fitter.stages._rate()
-    seconds = dict.fromkeys(BASELINES, time.process_time() - start)
-    found = {"probe": tested(probe, test, shared)}
-    for label, method in BASELINES.items():
-        prior = bt.GaussianPrior.isotropic(backbone.module) if method.prior else None
+    with patch.multiple("bayes_transfer.default.adapting", **changes) if changes else nullcontext():
         start = time.process_time()
-        model = bt.Classifier(fitter.taking(Approach(method, prior, "grid")).fit())
-        # The ensemble reuses the search and the run of fine-tuning.
-        before = seconds["fine-tuning" if label == "ensemble" else label]
-        seconds[label] = before + time.process_time() - start
-        found[label] = tested(model, test, seconds[label])
-    return found
+        model = bt.fit(train, seed=run.seed, time_budget=budget, **PINNED)
+        return tested(model, test, time.process_time() - start)
 
 
-def _default(name: str, train: ImageSet, test: ImageSet, seed: int) -> dict[str, Any]:
-    """The probe is timed again beside it, since the baselines may have run on another machine."""
-    given: dict[str, Any] = {"backbone": DEFAULT, "image_size": TASKS[name].size, "seed": seed}
-    start = time.process_time()
-    bt.fit(train, method="probe", **given)
-    probe = time.process_time() - start
-    model = bt.fit(train, **given)
-    scores = tested(model, test, time.process_time() - start - probe)
-    return {"default": scores | {"probe_seconds": probe}}
-
-
-def run(name: str, seed: int, part: str) -> None:
-    path = FOLDER / f"{name}-{seed}-{part}.json"
-    with locked(FOLDER / ".locks" / path.stem, wait=False) as ours:
-        if ours and not path.exists():
-            print(path.stem, flush=True)
-            train, test = training_and_test(name, seed, 1000)
-            methods = (_default if part == "default" else _baselines)(name, train, test, seed)
-            record = {"task": name, "seed": seed, "methods": methods}
-            record |= {"data": train.describe(), "test_data": test.describe()}
-            record |= {"device": hardware.choose().describe(), "threads": torch.get_num_threads()}
-            write_text(path, json.dumps(record | {"versions": versions()}, indent=1) + "\n")
-
-
-def results(folder: Path, names: list[str]) -> pd.DataFrame:
-    """Every seed of every task, or an error."""
-    paths = [
-        folder / f"{name}-{seed}-{part}.json" for part, seed, name in product(PARTS, SEEDS, names)
-    ]
-    if missing := [path.name for path in paths if not path.exists()]:
-        raise FileNotFoundError(
-            f"{folder} lacks {listing(missing)}. Wait for the other processes, or run it again."
-        )
-    records = [json.loads(path.read_text()) for path in paths]
-    rows = [
-        {"task": record["task"], "seed": record["seed"], "method": method} | scores
-        for record in records
-        for method, scores in record["methods"].items()
-    ]
-    return pd.DataFrame(rows).drop(columns="chosen")
-
-
-def _means(frame: pd.DataFrame, metric: str) -> pd.DataFrame:
-    """A row for each task, and a column for each method."""
-    return frame.pivot_table(metric, "task", "method", sort=False)
-
-
-def by_task(frame: pd.DataFrame) -> pd.DataFrame:
-    error, nll = _means(frame, "error"), _means(frame, "nll")
-    return (error.map("{:.1%}".format) + " / " + nll.map("{:.3f}".format)).reset_index()
-
-
-def against_the_probe(frame: pd.DataFrame) -> pd.DataFrame:
-    ours, probe = (
-        frame[frame.method == m].set_index(["task", "seed"]) for m in ("default", "probe")
-    )
-
-    def paired(metric: str, form: str, factor: int = 1) -> pd.Series:
-        gaps = (factor * (ours[metric] - probe[metric])).groupby("task", sort=False)
-        return gaps.mean().map(f"{{:+{form}}}".format) + gaps.sem().map(f" ± {{:{form}}}".format)
-
-    means = ours.drop(columns="method").groupby("task", sort=False).mean().map("{:.3f}".format)
-    checks = {
-        "error against the probe (points)": paired("error", ".1f", 100),
-        "NLL against the probe": paired("nll", ".3f"),
-        "ECE": means.ece,
-        "ECE if perfectly calibrated": means.ece_if_calibrated,
-        "coverage of 90% sets": means.coverage_90,
-    }
-    return pd.DataFrame(checks).reset_index()
-
-
-def overall(frame: pd.DataFrame) -> pd.DataFrame:
-    nll, first = _means(frame, "nll"), frame[frame.seed == 0]
-    seconds = _means(first, "seconds").sum()
-    times = seconds / seconds["probe"]
-    times["default"] = seconds["default"] / first.probe_seconds.sum()
-    gain = 1 - nll.rdiv(nll["default"], axis=0)
-    columns = {
-        "the default's NLL is lower by, on the median task": gain.median().map("{:.0%}".format),
-        "at least": gain.min().map("{:.0%}".format),
-        "time, in probes": times.map("{:.1f}".format),
-    }
-    return pd.DataFrame(columns).replace("0%", "").reset_index()
-
-
-TABLES = (by_task, against_the_probe, overall)
-
-
-def main(names: list[str]) -> None:
+def main(only: list[str]) -> None:
+    """`only` names the methods to run, if not all."""
     logging.getLogger("bayes_transfer").setLevel("WARNING")
     keep_freed_memory()
-    for name in names:
-        one_of("task", name, TASKS)
-        training_and_test(name, 0, 1)  # missing data stops it now
-    for part, seed, name in product(PARTS, SEEDS, names):
-        run(name, seed, part)
-    frame = results(FOLDER, names)
-    print(*(markdown(table(frame)) for table in TABLES), sep="\n")
+    for method in only:
+        one_of("method", method, dict.fromkeys(run.method for run in runs()))
+    for run in runs():
+        if not only or run.method in only:
+            how = _opponent if run.method.startswith(OPPONENTS) else _default
+            record_once(run.path(), partial(_earlier if run.method == "earlier" else how, run))
+    print(f"The records are in {FOLDER}. For their tables: python -m benchmarks.quality_tables")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(TASKS))
+    main(sys.argv[1:])

@@ -1,53 +1,95 @@
-"""`make bench-default`: `fit` with nothing pinned, timed in a fresh process on an idle machine.
+"""`make bench-default`: `fit` and `predict` with nothing pinned, against an earlier release.
 
-It needs Linux, for the peak memory, and the weights downloaded already.
+Both sides of each ratio are timed in one run, in fresh processes. It needs an idle machine, the
+weights downloaded already, and a clone with its history.
 """
 
 import json
-import subprocess
 import sys
-import time
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
 
 import bayes_transfer as bt
 from bayes_transfer.basics.checks import one_of
-from bayes_transfer.networks.backbones import DEFAULT
-from bayes_transfer.storage.files import write_text
-from bayes_transfer.training.records import versions
-from benchmarks.memory import status
-from benchmarks.quality import tested
-from benchmarks.tasks import training_and_test
+from bayes_transfer.basics.process import keep_freed_memory
+from bayes_transfer.data.named import open_images
+from bayes_transfer.networks.layers import Layered
+from bayes_transfer.reports.tables import markdown
+from benchmarks import versions
+from benchmarks.common import in_turns, seconds
+from benchmarks.domains import evenly, record_once, sample
 
-FOLDER, IMAGES, TESTED = Path("outputs/default"), 200, 300
-CASES: dict[str, tuple[str, dict[str, Any]]] = {
-    "pets_in_a_minute": ("pets", {"time_budget": 60}),
-    "cifar10_resnet18": ("cifar10", {"backbone": DEFAULT, "image_size": 64}),
-}
+FOLDER, IMAGES, TESTED = Path("outputs/default"), 90, 96
+SETS = ("beans", "blood", "signs", "textures", "trash", "ultrasound")
 
 
-def run(case: str) -> None:
-    name, arguments = CASES[case]
-    train, test = training_and_test(name, 0, TESTED, IMAGES)
-    start = time.perf_counter()
-    model = bt.fit(train, **arguments)
-    seconds, peak = time.perf_counter() - start, status("VmHWM")
-    record = tested(model, test, seconds) | {"peak_gb": peak / 1e9, "arguments": arguments}
-    record["seconds_a_prediction"] = (time.perf_counter() - start - seconds) / len(test)
-    record |= {"data": train.describe(), "test_data": test.describe(), "versions": versions()}
-    record |= {"device": model.record["device"], "threads": torch.get_num_threads()}
-    write_text(FOLDER / f"{case}.json", json.dumps(record, indent=1) + "\n")
-    print(case, *(f"{key} {record[key]:.3g}" for key in ("seconds", "peak_gb", "error", "nll")))
+def _share(folder: Path) -> float:
+    """Of a prediction from files, the part that the backbone takes on pixels that are ready."""
+    model, test = bt.load(folder / "model"), evenly(open_images(folder / "test"), 32)
+    assert isinstance(net := model._fit.predictor.quick, Layered)
+    (pixels,) = net.views(test.pictures, model._fit.recipe)
+
+    def backbone() -> None:
+        with torch.no_grad(), model._fit.predictor.hardware.autocast():
+            net.blocks(pixels.to(model._fit.predictor.hardware.device), net.layout.widths)
+
+    times = in_turns({"backbone": backbone, "whole": partial(model.predict, test)}, 1)
+    return times["backbone"] / times["whole"]
+
+
+def _timed(package: Path, folder: Path) -> dict[str, Any]:
+    found, image = versions.fitted(package, folder), min(folder.glob("test/*/*"))
+    command = (
+        "-c",
+        "from bayes_transfer.cli import main; main()",
+        "predict",
+        folder / "model",
+        image,
+    )
+    return found | {"command_seconds": seconds(partial(versions.python, package, *command))}
+
+
+def run(name: str) -> dict[str, Any]:
+    train, _, test = sample(name, IMAGES, 0)
+    with TemporaryDirectory() as temporary:
+        versions.as_folders(evenly(train, IMAGES), (folder := Path(temporary)) / "train")
+        versions.as_folders(evenly(test, TESTED), folder / "test")
+        earlier = _timed(versions.unpacked(versions.EARLIER, folder / "package"), folder)
+        return {"earlier": earlier, "now": _timed(versions.ROOT, folder), "share": _share(folder)}
+
+
+def table(folder: Path) -> pd.DataFrame:
+    """The last row has the means, which for the ratios are geometric."""
+    records = [json.loads((folder / f"{name}.json").read_text()) for name in SETS]
+    was, now = (pd.DataFrame([r[side] for r in records], SETS) for side in ("earlier", "now"))
+    chose = "{backbone}, {image_size} px × {views}"
+    shown = pd.DataFrame({"chose": [chose.format(**each) for each in now.chosen]}, [*SETS])
+    shown.loc["mean"] = ""
+    times = {"fit, s": "fit_seconds", "predict, s": "seconds_a_prediction"}
+    for title, key in (times | {"command, s": "command_seconds"}).items():
+        ratios, own = (
+            pd.concat([x, pd.Series({"mean": np.exp(np.log(x).mean())})])
+            for x in (was[key] / now[key], now[key])
+        )
+        shown[title] = own.map("{:.2g}".format) + ratios.map(" ({:.1f}×)".format)
+    others = {"NLL": now.nll, "NLL before": was.nll, "error": now.error, "error before": was.error}
+    others["the backbone's share"] = pd.Series([record["share"] for record in records], SETS)
+    for title, values in others.items():
+        form = "{:.3f}" if "NLL" in title else "{:.0%}"
+        shown[title] = [form.format(value) for value in (*values, values.mean())]
+    return shown.rename_axis("set").reset_index()
 
 
 if __name__ == "__main__":
-    cases = sys.argv[1:] or list(CASES)
-    for case in cases:
-        one_of("case", case, CASES)
-    if len(cases) == 1:
-        run(cases[0])
-    else:
-        for case in cases:
-            subprocess.run([sys.executable, "-m", "benchmarks.unpinned", case], check=True)
+    keep_freed_memory()
+    for name in sys.argv[1:] or SETS:
+        one_of("set", name, SETS)
+        record_once(FOLDER / f"{name}.json", partial(run, name))
+    if not sys.argv[1:]:
+        print(markdown(table(FOLDER)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from helpers import TinyNet, colour_images, states, write_folders
+from helpers import TinyNet, colour_images, write_folders
 from PIL import Image
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import DotProduct
@@ -19,10 +19,11 @@ from bayes_transfer import uncertainty
 from bayes_transfer.basics import progress
 from bayes_transfer.basics.splits import folds
 from bayes_transfer.data.named import open_images
-from bayes_transfer.default import budget, features, screen, trial
+from bayes_transfer.default import adapting, budget, features, ladder, screen
 from bayes_transfer.fitters import by_heads
 from bayes_transfer.inference import heads
-from bayes_transfer.networks import dinov2, layers
+from bayes_transfer.inference.handed_on import lead
+from bayes_transfer.networks import batchnorm, dinov2, layers
 from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.recipes.recipe import Recipe, augmentation
 from bayes_transfer.storage.files import read_tensors
@@ -159,27 +160,14 @@ def test_no_fold_is_scored_by_a_head_that_saw_its_group(photos, tiny, monkeypatc
     ("leads", "chains", "temperature"),
     [([0], 1, None), ([1, 0, 0], 3, None), ([1, 0, 1], 4, 1e-4), ([1, 1, 1], 4, 1e-2)],
 )
-def test_chains_are_kept_only_while_they_lead(
-    leads, chains, temperature, photos, tiny, monkeypatch, tmp_path
-):
-    """The verdicts are on the first fold, the warmer chain, and both folds."""
-    verdicts, run, real = iter(leads), [], trial.Trial._chain
-    monkeypatch.setattr(trial, "lead", lambda *_: (next(verdicts), 0.4))
-    monkeypatch.setattr(trial.Trial, "_chain", lambda *a: run.append(len(a[1])) or real(*a))
-    model = bt.fit(photos / "train", out=tmp_path, **tiny)
-    assert len(run) == chains and model.record["chosen"].get("temperature") == temperature
-    assert len(states(model)) == (3 if temperature else 1) and (run[-1] == 24) == bool(temperature)
-    assert bt.load(tmp_path, backbone=TinyNet()).evaluate(photos / "test")["error"] < 0.1
-
-
 def test_a_lead_is_not_a_matter_of_temperature():
     rng = np.random.default_rng(0)
     truth = rng.dirichlet(np.ones(3), 400)
     labels = (truth.cumsum(1) < rng.random((400, 1))).sum(1)
-    assert trial.lead([truth], [uncertainty.tempered(truth, 0.3)], labels)[0] == pytest.approx(
+    assert lead([truth], [uncertainty.tempered(truth, 0.3)], labels)[0] == pytest.approx(
         0, abs=1e-4
     )
-    gain, error = trial.lead([truth], [rng.permutation(truth)], labels)
+    gain, error = lead([truth], [rng.permutation(truth)], labels)
     assert gain > 3 * error > 0
 
 
@@ -204,9 +192,9 @@ def offline(monkeypatch):
         object.__setattr__(backbone.spec, "name", name)
         return backbone
 
-    monkeypatch.setattr(screen, "SHORT_LIST", ("blind", "absent", "sighted"))
-    monkeypatch.setattr(screen, "SIZES", (8, 16, 24))
-    monkeypatch.setattr(screen, "open_backbone", fetch)
+    monkeypatch.setattr(ladder, "SHORT_LIST", ("blind", "absent", "sighted"))
+    monkeypatch.setattr(ladder, "SIZES", (8, 16, 24))
+    monkeypatch.setattr(ladder, "open_backbone", fetch)
 
 
 def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos, monkeypatch):
@@ -214,16 +202,31 @@ def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos,
         with pytest.warns(UserWarning, match="Going on without"):
             return bt.fit(photos / "train", **given).record["chosen"]
 
-    chosen = fit()
-    assert chosen["backbone"] == "sighted" and len(chosen["screened"]) == 2 * 3 + 1
+    at_speed(monkeypatch, 1e12)
+    chosen = fit(time_budget=100)
+    tried = {name.removesuffix(", BatchNorm adapted") for name in chosen["screened"]}
+    assert tried == {"blind at 16 px", "sighted at 16 px", "sighted at 24 px"}
     best = min(chosen["screened"], key=chosen["screened"].get)
     assert best.startswith(f"sighted at {chosen['image_size']} px")
     at_speed(monkeypatch, 1e6)
     hurried = fit(time_budget=4)
-    assert "sampling" not in chosen and hurried["backbone"] == "sighted"
+    assert hurried["backbone"] == "sighted"
     assert not any("24 px" in name for name in hurried["screened"])
     with pytest.warns(UserWarning, match="the least that this fit costs is about 1 s"):
-        assert list(fit(time_budget=1e-3)["screened"]) == [f"{screen.DEFAULT} at 8 px"]
+        assert list(fit(time_budget=1e-3)["screened"]) == ["blind at 8 px"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Going on without")
+@pytest.mark.parametrize(("gain", "size", "views"), [(0.02, 16, 1), (0.3, 24, 3)])
+def test_more_pixels_and_views_are_taken_only_where_they_pay(
+    gain, size, views, offline, photos, monkeypatch
+):
+    def nll(_, f, views):
+        return (1 - gain) ** (len(views) + (f.recipe.image_size > 16))
+
+    monkeypatch.setattr(screen.Screen, "_nll", nll)
+    model = bt.fit(photos / "train")
+    assert (model.record["chosen"]["image_size"], len(model._fit.stock.views)) == (size, views)
 
 
 def test_a_large_set_is_screened_on_a_sample_and_keeps_the_blocks_that_fit(small_timm, monkeypatch):
@@ -246,7 +249,7 @@ def test_a_resumed_fit_keeps_its_features_and_its_measured_speed(
 
     wanted = fit("whole", 1e12)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(trial.Trial, "run", lambda *_: 1 / 0)
+        patch.setattr(adapting, "adapted", lambda *_: 1 / 0)
         fit("broken", 1e12)
     monkeypatch.setattr(features, "write_tensors", lambda *_: pytest.fail("computed again"))
     assert fit("broken", 1.0).record["chosen"] == wanted.record["chosen"]
@@ -338,3 +341,20 @@ def test_chains_show_one_total_too(asked, photos, tiny, monkeypatch):
     monkeypatch.setattr(progress.Whole, "step", lambda self: ends.append(self) or real(self))
     bt.fit(photos / "train", **asked, **tiny)
     assert len(set(ends)) == 1 and len(ends) == ends[0].stage.steps == 3 * tiny["steps"]
+
+
+@pytest.mark.parametrize(("name", "block"), [("test_resnet", "grid2"), ("test_vit", "mean3")])
+def test_the_short_cuts_of_prediction_change_nothing(name, block):
+    torch.manual_seed(0)
+    backbone, pixels = open_backbone(timm.create_model(name)), 255 * torch.rand(2, 3, 160, 160)
+    batchnorm.refresh(backbone.module, [torch.randn(4, 3, 160, 160)])
+    quick = batchnorm.folded(plain := layers.Reader(backbone, True).eval())
+    assert not batchnorm.is_in(quick) and "last" not in (found := quick.blocks(pixels, [block]))
+    torch.testing.assert_close(found[block], plain.blocks(pixels)[block], atol=1e-4, rtol=0)
+
+
+def test_evaluate_decodes_each_file_once(photos, tiny, monkeypatch):
+    model, opened, real = bt.fit(photos / "train", **tiny), [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or real(path))
+    model.evaluate(photos / "test")
+    assert len(opened) == len(set(opened)) == 30

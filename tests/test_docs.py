@@ -12,10 +12,10 @@ import pytest
 from helpers import colour_images, write_folders
 
 from bayes_transfer.cli import main
-from bayes_transfer.default import screen
+from bayes_transfer.default import ladder
 from bayes_transfer.networks import backbones
 from bayes_transfer.source import learn
-from benchmarks import pages, quality
+from benchmarks import pages, quality_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -29,7 +29,7 @@ def test_every_snippet_of_the_readme_runs(photos, small_timm, tmp_path, monkeypa
         return replace(found, spec=replace(found.spec, name=name))
 
     monkeypatch.setattr(backbones, "_from_name", small)
-    monkeypatch.setattr(screen, "SIZES", (32,))
+    monkeypatch.setattr(ladder, "SIZES", (32,))
     monkeypatch.setattr(learn, "SourceRecipe", partial(learn.SourceRecipe, 32, 4, cycle_steps=2))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(photos, "photos")
@@ -53,9 +53,9 @@ def test_the_tables_of_results_are_those_of_the_records():
 
 def test_a_missing_record_of_the_quality_benchmark_is_an_error(tmp_path):
     shutil.copytree(pages.KEPT / "quality", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "tiles-2-baselines.json").unlink()
-    with pytest.raises(FileNotFoundError, match="tiles-2-baselines"):
-        quality.results(tmp_path, ["digits", "tiles"])
+    (tmp_path / "trash-80-2-fastai.json").unlink()
+    with pytest.raises(FileNotFoundError, match="trash-80-2-fastai"):
+        quality_tables.results(tmp_path)
 
 
 def test_every_link_leads_to_a_file():

@@ -16,7 +16,7 @@ from helpers import TinyNet, colour_images, states, write_stripes
 
 import bayes_transfer as bt
 from bayes_transfer.data.named import open_images
-from bayes_transfer.default import trial
+from bayes_transfer.fitters import by_heads
 
 HOT = {"inference": "sghmc", "temperature": 1.0, "scale": 1e-2}
 
@@ -96,7 +96,7 @@ def test_fit_says_which_fitter_and_why_on_stderr(photos, tiny, capsys):
 
 @pytest.mark.parametrize("wins", [False, True])
 def test_a_prior_is_recorded_only_if_it_was_used(wins, photos, tiny, monkeypatch, recwarn):
-    monkeypatch.setattr(trial, "lead", lambda *_: (float(wins), 0.1))
+    monkeypatch.setattr(by_heads, "lead", lambda *_: (float(wins), 0.1))
     prior = bt.GaussianPrior({"conv.weight": TinyNet().conv.weight}, 1e-3)
     record = bt.fit(photos / "train", prior=prior, **tiny).record
     assert (record["prior"] is not None) == wins

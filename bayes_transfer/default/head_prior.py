@@ -69,12 +69,14 @@ class HeadPrior:
             f"{info['backbone']['name']} at {info['image_size']} px)"
         )
 
-# %% ../../nbs/default/head_prior.ipynb #adc8fc70
+# %% ../../nbs/default/head_prior.ipynb #7758ed36
 MOST_BYTES = 3 * 10**6
 
 
-def _weights(backbone: Backbone) -> str:
-    return digest(dict(backbone.module.named_parameters()))
+def _weights(backbone: Backbone, adapted: bool) -> str:
+    """Where the file brings its own weights, only their shapes must match."""
+    weights = dict(backbone.module.named_parameters())
+    return digest({k: list(v.shape) for k, v in weights.items()} if adapted else weights)
 
 
 def head_prior(
@@ -89,8 +91,10 @@ def head_prior(
     rows = laplace.rows[: MOST_BYTES // (2 * laplace.rows.shape[1])].half()
     own = {"mean": mean, "rows": rows, "curvature": laplace.curvature, **tensors}
     own |= {f"buffer/{k}": v for k, v in backbone.module.named_buffers() if "running_" in k}
+    if adapted := info.get("adapted", False):
+        own |= {f"buffer/{k}": v.half() for k, v in backbone.module.named_parameters()}
     facts = {"method": "head", "precision": laplace.precision, **info}
-    facts["backbone"] = asdict(backbone.spec) | {"weights": _weights(backbone)}
+    facts["backbone"] = asdict(backbone.spec) | {"weights": _weights(backbone, adapted)}
     own = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in own.items()}
     return HeadPrior(list(classes), json.loads(json.dumps(facts)), own, backbone)
 
@@ -110,7 +114,7 @@ def read_head_prior(path: Path) -> HeadPrior:
     check_stamp(header, "head_prior", path)
     return restored(tensors, header, path)
 
-# %% ../../nbs/default/head_prior.ipynb #c3e3893a
+# %% ../../nbs/default/head_prior.ipynb #ac97723e
 def backbone_for(prior: HeadPrior, given: Backbone | None) -> Backbone:
     stored = prior.info["backbone"]
     name, advice = stored["name"], f"The prior is for a head on {stored['name']}"
@@ -122,7 +126,8 @@ def backbone_for(prior: HeadPrior, given: Backbone | None) -> Backbone:
         and (":" in name or not timm.is_model(name) or " " in name)
     ):
         raise ValueError(f"{advice}, whose weights it does not hold. Pass them as backbone=.")
-    if _weights(backbone := given or open_backbone(name)) != stored["weights"]:
+    backbone = given or open_backbone(name)
+    if _weights(backbone, prior.info.get("adapted", False)) != stored["weights"]:
         raise ValueError(
             f"{advice}, and {backbone.spec.name} has other weights. Pass the backbone that its "
             "model was fitted with, or leave backbone= out if that was chosen for you."

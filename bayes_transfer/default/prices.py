@@ -14,8 +14,8 @@ from .features import Features
 from ..inference import heads
 from ..inference.heads import Splits
 
-# %% ../../nbs/default/prices.ipynb #c4f1a204
-A_WEIGHT = 500  # operations a step, for the prior, the noise and learning the scale
+# %% ../../nbs/default/prices.ipynb #fc7fce0c
+A_WEIGHT = 200  # operations a step, for the prior and the noise
 
 
 @dataclass
@@ -56,11 +56,14 @@ class Prices:
         """With the probe, and the narrowest head that could beat it."""
         return self.features(f, views) + 2 * self.heads(f.width)
 
-    def chain(self, f: Features) -> float:
-        """With its predictions for a fold."""
-        seen = f.recipe.steps * f.recipe.batch_size
-        held = len(self.splits[0].val) if self.splits else 0
+    def step(self, f: Features) -> float:
+        """One of adapting."""
         weights = sum(weight.numel() for weight in f.backbone.module.parameters())
-        updates = f.recipe.steps * weights * A_WEIGHT / self.budget.device
-        decoding = (min(seen, self.images) + held) * self.decoding
-        return (3 * seen + len(f.views) * held) * self.forward(f) + updates + decoding
+        return 3 * f.recipe.batch_size * self.forward(f) + weights * A_WEIGHT / self.budget.device
+
+    def after_adapting(self, f: Features) -> float:
+        passes = self.images * (len(f.views) * self.forward(f) + 2 * self.decoding)
+        return passes + 4 * self.heads(f.width)
+
+    def adapting(self, f: Features) -> float:
+        return f.recipe.steps * self.step(f) + self.after_adapting(f)

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['default_recipe', 'Settled', 'DefaultFitter', 'HeadFitter']
 
-# %% ../../nbs/fitters/by_heads.ipynb #8bfde86e
+# %% ../../nbs/fitters/by_heads.ipynb #89c9b0cc
 import math
 import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,27 +21,29 @@ from ..basics.progress import Stage, Whole, as_a_whole, log, track
 from ..basics.splits import Indices
 from ..data.plausible import imbalance
 from ..data.sets import ImageSet
-from ..default import trial
+from ..default import adapting
 from ..default.budget import Budget
 from ..default.features import Blocks, Features
 from ..default.head_prior import HeadPrior, backbone_for
-from ..default.posterior import MOST_NUMBERS, Contest, worth_keeping
+from ..default.ladder import Ladder, choose, sizes_for
+from ..default.opinions import opinions
+from ..default.posterior import MATERIAL, MOST_NUMBERS, Contest, worth_keeping
 from ..default.prices import Prices
-from ..default.readout import Readout, ReadoutProblem
-from ..default.screen import Screen, sample, sizes_for
+from ..default.readout import Readout
+from ..default.screen import Screen, sample
 from ..default.stock import Stock
 from .fitter import Fit, Fitter, Outcome
 from .summary import has_a_use, summary, warn_unused
 from ..inference.calibration import UNCALIBRATED
+from ..inference.handed_on import lead
 from ..inference.probe import PENALTIES
 from ..networks import hardware
 from ..networks.backbones import Backbone
 from ..networks.layers import PLAIN, View, shrunk
-from ..networks.predictor import Predictor
 from ..prior import GaussianPrior
 from ..recipes.recipe import Recipe
 from ..rescale import Diverged
-from ..tasks.task import sampled
+from ..tasks.task import SampledTask
 from ..training.records import Chosen
 
 # %% ../../nbs/fitters/by_heads.ipynb #d35ba246
@@ -122,7 +123,7 @@ class DefaultFitter(Fitter):
         prior, task, classes = self.prior, self.examples.task, self.examples.train.classes
         return prior if isinstance(prior, HeadPrior) and has_a_use(prior, task, classes) else None
 
-# %% ../../nbs/fitters/by_heads.ipynb #b651e439
+# %% ../../nbs/fitters/by_heads.ipynb #55c75a5f
 class HeadFitter(DefaultFitter):
     @property
     def _insists(self) -> bool:
@@ -141,7 +142,9 @@ class HeadFitter(DefaultFitter):
         )
         decoding = budget.settle("decoding") / len(rows)
         prices = Prices(budget, len(data), len(data.classes), self.splits, rows, splits, decoding)
-        return Screen(prices, self._insists * trial.chains(len(self.splits)), progress, likelihood)
+        pinned = self.backbone is not None and "image_size" in self.settings
+        thrifty = not (budget.given or pinned or self.examples.task.chooses_views)
+        return Screen(prices, self._insists, progress, likelihood, thrifty)
 
     def _features(self, backbone: Backbone, size: int) -> Features:
         backbone.width(size)  # names the remedy if it cannot take this size
@@ -157,7 +160,7 @@ class HeadFitter(DefaultFitter):
         some = len(prices.rows) < len(rows)
         batches = views * (math.ceil(len(rows) / 32) + some * math.ceil(len(prices.rows) / 32))
         screen.progress.begin(
-            Stage("features", price, batches, heads + self._insists * prices.chain(f))
+            Stage("features", price, batches, heads + self._insists * prices.adapting(f))
         )
         blocks, shares = f.read(prices.rows, f.views), {}
         if self.splits:
@@ -179,7 +182,7 @@ class HeadFitter(DefaultFitter):
             screen.prices,
         )
         price = prices.heads(f.width) + prices.heads(sum(blocks[k].shape[1] for k in shares))
-        later = self._insists * prices.chain(f)
+        later = self._insists * prices.adapting(f)
         screen.progress.begin(Stage("heads", price, 2 * len(PENALTIES), later))
         stock = replace(Stock.of(self.examples, blocks, f.views), prior=prior)
         del blocks  # the stock has them in half the memory
@@ -201,75 +204,86 @@ class HeadFitter(DefaultFitter):
         return None
 
     def _from_scratch(self, screen: Screen) -> Settled:
-        f = screen.choose(self._features, self.backbone, self.settings.get("image_size"))
-        return self._settle(
-            screen.with_best_views(f) if self.examples.task.chooses_views else f, screen
+        some = self._data.subset(screen.prices.rows[:25]).pictures
+        ladder = Ladder(
+            screen, self._features, np.median([min(p.open().size) for p in some]).item()
         )
+        f = choose(ladder, self.backbone, self.settings.get("image_size"))
+        crops_may_harm = self.examples.task.chooses_views
+        f = screen.with_best_views(f) if crops_may_harm else screen.with_views_that_pay(f)
+        return self._settle(f, screen)
 
-    def _sample(self, problem: ReadoutProblem, f: Features, screen: Screen) -> trial.Won | str:
-        """The chains, or why there are none."""
-        if not self.splits:
-            return "not tried: no images could be held out to judge it"
-        prices, number = screen.prices, count()
-        price, chains = prices.chain(f), trial.chains(len(self.splits))
-        if prices.budget.given and chains * price > prices.budget.left:
-            needed = prices.budget.needed_for(chains * price)
-            return f"not tried: it needs time_budget={needed:.0f} or so"
+    def _on_adapted(self, f: Features, frozen: Settled, screen: Screen) -> Settled:
+        """The same blocks are read, and the first fold alone is held out."""
+        stock, (taught, _) = frozen.contest.stock, self.splits[0]
+        batches = len(f.views) * math.ceil(len(stock) / 32)
+        screen.progress.begin(Stage("features", screen.prices.after_adapting(f), batches, 0))
+        blocks = f.read(np.arange(len(stock)), f.views, sorted(stock.blocks))
+        said, stock = opinions(stock, f.data.classes), Stock.of(self.examples, blocks, f.views)
+        stock = replace(stock, taught={stock.digests[row]: said[row] for row in taught})
+        contest = replace(frozen.contest, lens=f.lens, stock=stock, splits=self.splits[:1])
+        shares = {} if PLAIN in frozen.readout.shares else frozen.readout.shares
+        return Settled(f, contest, *contest.winner(contest.entrants(shares)))
 
-        def starting() -> None:
-            """Most trials end with the first chain, so the others count only once it has led."""
-            later = max(chains - 1 - done, 0) if (done := next(number)) else 0
-            screen.progress.begin(Stage("sampling", price, f.recipe.steps, later * price))
-
+    def _adapted(self, frozen: Settled, screen: Screen, task: SampledTask) -> Settled | str:
+        """Or why the backbone stays as it is."""
+        (f, _, readout, chosen), prices = frozen, screen.prices
+        nll = chosen["estimates"].get("model", {}).get("nll", 0)
+        if isinstance(steps := adapting.steps_for(f, prices, nll, self._insists), str):
+            return f"not tried: {steps}"
+        later = prices.after_adapting(f)
+        screen.progress.begin(Stage("sampling", steps * prices.step(f), steps, later))
         prior = self.prior if isinstance(self.prior, GaussianPrior) else None
         try:
-            warmer = 1.5 * chains * price <= prices.budget.left
-            won = trial.Trial(problem, prior, self.work, starting).run(warmer)
+            moved, how = adapting.adapted(f, task, readout, steps, prior, self.seed)
         except Diverged:
             return "diverged"
-        return won or "did not beat the head alone"
+        settled, truth = self._on_adapted(moved, frozen, screen), f.data.targets[self.splits[0].val]
+        gain, error = lead(
+            settled.readout.heads.held_out, readout.heads.held_out[:1], truth, task.likelihood
+        )
+        log.info(f"  adapted: NLL {-gain:+.3f} ± {error:.3f} against the frozen backbone")
+        if not gain > max(adapting.margin(len(truth)) * error, MATERIAL):
+            return "did not beat the head alone"
+        settled.chosen.update(how)
+        return settled
 
-    def _chains(self, settled: Settled, screen: Screen) -> Predictor | None:
-        """If they win. `chosen` gains what was found."""
-        f, contest, readout, chosen = settled
-        parts = f.data, f.backbone, f.recipe, f.hardware, self.seed, readout
-        won = self._sample(problem := ReadoutProblem(sampled(contest.task), *parts), f, screen)
-        chosen["sampling"] = won if isinstance(won, str) else "kept"
-        if isinstance(won, str):
-            if isinstance(self.prior, GaussianPrior):
-                warnings.warn(
-                    f"The prior went unused (sampling: {won}), and the model is a head on the "
-                    "frozen backbone. Pass inference='sghmc' to sample under it regardless.",
-                    stacklevel=6,
-                )
-            return None
-        held_out = won.held_out + readout.heads.held_out[len(won.held_out) :]
-        chosen.update(won.chosen)
-        chosen["estimates"]["model"] = contest.estimate(held_out)
-        calibration = contest.calibration(held_out, np.zeros(len(f.data)))
-        return problem.predictor(won.samples).calibrated(calibration)
+    def _perhaps_adapted(self, frozen: Settled, screen: Screen) -> Settled:
+        """A handed-on prior is about the features as they are."""
+        task = self.examples.task
+        if (handed := frozen.contest.stock.prior) and handed.info.get("adapted"):
+            frozen.chosen["sampling"] = "inherited"
+        if handed or not isinstance(task, SampledTask):
+            return frozen
+        if not isinstance(found := self._adapted(frozen, screen, task), str):
+            found.chosen["sampling"] = "kept"
+            return found
+        frozen.chosen["sampling"] = found
+        if isinstance(self.prior, GaussianPrior):
+            warnings.warn(
+                f"The prior went unused (sampling: {found}), and the model is a head on the "
+                "frozen backbone. Pass inference='sghmc' to sample under it regardless.",
+                stacklevel=6,
+            )
+        return frozen
 
     def _fit(self, progress: Whole) -> Fit:
         recipe = updated(default_recipe(len(self.examples.images)), self.settings)
         splits, notes = self.examples.validation(recipe.val_fraction, self.seed, by_content=True)
         self.splits = [split for split in splits if len(split.val)]
         screen = self._screen(recipe, progress)
-        f, contest, readout, chosen = settled = self._under_prior(screen) or self._from_scratch(
-            screen
-        )
+        frozen = self._under_prior(screen) or self._from_scratch(screen)
+        f, contest, readout, chosen = self._perhaps_adapted(frozen, screen)
         chosen.update(
             Chosen(backbone=f.backbone.spec.name, image_size=f.recipe.image_size, notes=notes)
         )
         chosen.update(
             Chosen(batchnorm=f.statistics, screened=screen.scores, views=len(readout.lens.views))
         )
-        if self._insists and (predictor := self._chains(settled, screen)):
-            prior, stock = self.prior, None
-        else:
-            predictor, stock = contest.predictor(readout, chosen, f.hardware), contest.stock
-            prior = stock.prior
+        predictor, stock = contest.predictor(readout, chosen, f.hardware), contest.stock
+        prior = self.prior if stock.taught and self._insists else stock.prior
         if predictor.calibration != UNCALIBRATED:
             chosen["softmax_temperature"] = predictor.calibration.softmax_temperature
         log.info(summary(f"Chose {f}", chosen, bool(imbalance(f.data))))
         outcome = Outcome(predictor, chosen, prior, len(splits[0].val), self._seconds, stock)
-        return self._finished(f.backbone, f.recipe, outcome, self._asked)
+        return self._finished(frozen.features.backbone, f.recipe, outcome, self._asked)

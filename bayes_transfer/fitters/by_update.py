@@ -91,7 +91,7 @@ def _advice(stock: Stock, strange: Array) -> list[str]:
     )
     return [advice] * bool(reasons)
 
-# %% ../../nbs/fitters/by_update.ipynb #9f86db1e
+# %% ../../nbs/fitters/by_update.ipynb #47de94a5
 def backbone_of(fit: Fit) -> Backbone:
     net = fit.predictor.samples[0]
     module = copy.deepcopy(net.backbone).cpu().requires_grad_(True)
@@ -203,11 +203,13 @@ class Update:
 
     def _record(self, stock: Stock, classes: Sequence[str], chosen: Chosen) -> Record:
         record: Any = copy.deepcopy(self.fit.record)
-        kept = ("backbone", "image_size", "batchnorm", "screened")
+        kept = ["backbone", "image_size", "batchnorm", "screened"]
+        kept += ["sampling", "steps", "temperature", "mean_variance"]
         record["chosen"] = {k: v for k, v in record["chosen"].items() if k in kept} | chosen
         record["data"] |= {"images": len(stock), "classes": len(classes)}
         record["data"]["fingerprint"] = digest(stock.digests, torch.tensor(stock.targets), classes)
-        record["prior"] = prior_record(stock.prior if chosen["head"] == "prior" else None)
+        if not stock.taught:  # or any prior is the one that its backbone was adapted under
+            record["prior"] = prior_record(stock.prior if chosen["head"] == "prior" else None)
         record |= {"updates": record.get("updates", 0) + 1, "versions": versions()}
         record.pop("key", None)  # no call of `fit` gives this model
         return cast(Record, record)

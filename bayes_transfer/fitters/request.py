@@ -27,7 +27,7 @@ from ..storage.work import Work
 from ..tasks.examples import Examples
 from ..tasks.task import Task, sampled
 
-# %% ../../nbs/fitters/request.ipynb #21611c8a
+# %% ../../nbs/fitters/request.ipynb #352cab65
 OF_THE_PROBE = "image_size test_crop val_fraction mixed_precision".split()
 OF_THE_DEFAULT = OF_THE_PROBE + "steps batch_size compile crop_area zoom flip rotate".split()
 OF_THE_PIXELS = OF_THE_PROBE + "crop_area flip".split()
@@ -147,7 +147,7 @@ class Request:
     @property
     def reason(self) -> str:
         if not self.pinned:
-            return "Fitting heads on frozen features, since no method was asked for"
+            return "Fitting heads on features, since no method was asked for"
         what = "Running chains" if self.row.trains else "Fitting the probe"
         return f"{what}, as {listing(f'{name}=' for name in self.pinned)} asks"
 

@@ -15,7 +15,7 @@ from ..default.head_prior import HeadPrior
 from ..tasks.task import Task
 from ..training.records import Chosen, Estimate
 
-# %% ../../nbs/fitters/summary.ipynb #56c2a3c2
+# %% ../../nbs/fitters/summary.ipynb #31c5c0a1
 _FORMS = {"error": "error {:.1%}", "map": "mAP {:.3f}", "mae": "MAE {:.3g}", "miou": "mIoU {:.3f}"}
 _FORMS |= {"nll": "NLL {:.3f}"}
 
@@ -35,13 +35,11 @@ def _head(chosen: Chosen) -> str:
 
 def summary(title: str, chosen: Chosen, uneven: bool = False) -> str:
     lines = {"head": _head(chosen)}
-    if "sampling" in chosen:
-        lines["sampling"] = chosen["sampling"]
-    if "temperature" in chosen:
-        lines["sampling"] += (
-            f", at temperature {chosen['temperature']:g}, prior variance "
-            f"{chosen['mean_variance']:.2g}"
-        )
+    if "steps" in chosen:
+        how = "adapted by {steps} steps of SGHMC, with a prior variance of {mean_variance:.2g}"
+        lines["backbone"] = how.format(**chosen)
+    elif why := chosen.get("sampling"):
+        lines["backbone"] = "the prior's own" if why == "inherited" else f"frozen (adapting {why})"
     softening = chosen.get("softmax_temperature")
     lines["calibration"] = "out of fold" if softening else "none: too few images"
     if softening not in (None, 1):

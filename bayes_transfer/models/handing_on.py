@@ -21,7 +21,7 @@ from ..networks.pixel_net import PixelNet
 from ..prior import GaussianPrior
 from ..swag import SWAG
 
-# %% ../../nbs/models/handing_on.ipynb #c0dcd1e6
+# %% ../../nbs/models/handing_on.ipynb #b55faf64
 def _facts(fit: Fit, **more: Any) -> dict[str, Any]:
     images = fit.record["data"]["images"] + (fit.record["prior"] or {}).get("images", 0)
     return {"task": fit.task.name, "images": images, "image_size": fit.recipe.image_size} | more
@@ -29,7 +29,9 @@ def _facts(fit: Fit, **more: Any) -> dict[str, Any]:
 
 def _over_the_head(fit: Fit, net: Layered, spread: Spread) -> HeadPrior:
     info = _facts(fit, views=net.layout.views, widths=net.layout.widths)
-    info["shares"] = fit.record["chosen"]["shares"]
+    info["shares"] = (chosen := fit.record["chosen"])["shares"]
+    if chosen.get("sampling") in ("kept", "inherited"):
+        info["adapted"] = True
     laplace = spread.about(torch.cat([net.head.weight, net.head.bias[:, None]], 1))
     laplace = laplace._replace(rows=laplace.rows[: info["images"] // 2])
     scaling = {"centre": net.centre, "scale": net.scale}

@@ -110,7 +110,7 @@ def _class_rows(counts: Array, classes: Sequence[str]) -> Rows:
     rows = [(name, str(are), share(hits, are), share(hits, said)) for name, hits, are, said in each]
     return [("Class", "Images", "Recall", "Precision"), *rows]
 
-# %% ../../nbs/reports/page.ipynb #5e579f7a
+# %% ../../nbs/reports/page.ipynb #8b92f5e3
 EXPLAINED = 7
 
 
@@ -162,7 +162,7 @@ def _explained(model: Model, images: ImageSet, found: Predictions) -> Gallery:
                 f"nearest: {Path(stock.names[near]).name} ({found.classes[stock.targets[near]]})"
             )
         entries.append((embedded(Picture("", heated(why)).centre(112, None)), lines))
-    note = "Red parts speak for the wrong answer, and blue against it. The nearest is a training image."
+    note = "Red speaks for the wrong answer, and blue against it. The nearest is a training image."
     return Gallery("Why it made the worst mistakes", note, entries)
 
 # %% ../../nbs/reports/page.ipynb #d9c2e8b2

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'CHECKED', 'MOST_SHIFT', 'COVERAGES', 'FALSE_ALARMS', 'Measured', 'export']
 
-# %% ../../nbs/shipping/export.ipynb #96246268
+# %% ../../nbs/shipping/export.ipynb #54b0102c
 import json
 import time
 import warnings
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from PIL import Image
 
 from ..basics.progress import log, track

@@ -33,7 +33,7 @@ from ..recipes.methods import METHODS
 from ..recipes.recipe import Recipe
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/task.ipynb #c7b1c189
+# %% ../../nbs/tasks/task.ipynb #e23ad52d
 class Task(ABC):
     name: str
     noun: str  # what `classes` are called, in messages
@@ -101,7 +101,7 @@ class Task(ABC):
         return {"probabilities": found.probs}
 
     def thresholds(self, calibration: Calibration, coverage: float, outputs: int) -> dict[str, Any]:
-        """What its reader needs for sets or intervals. It raises if too few images were held out."""
+        """For its reader's sets or intervals. It raises if too few images were held out."""
         return {}
 
     @abstractmethod

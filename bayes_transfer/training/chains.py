@@ -37,7 +37,7 @@ class Point:
     inference: str = "map"
     temperature: float = 0.0
 
-# %% ../../nbs/training/chains.ipynb #c98bf10a
+# %% ../../nbs/training/chains.ipynb #b7984f71
 class Chain:
     """One run on some rows of the data. A `learner` learns the prior's scale on the way."""
 
@@ -51,7 +51,7 @@ class Chain:
     ) -> None:
         recipe, key = problem.recipe, (problem.seed, "chain", number)
         self.problem, self.net = problem, problem.start(rows, number)
-        self.label = f"chain {number + 1}"
+        self.label, self.batches = f"chain {number + 1}", problem.batches(rows, key)
         problem.hardware.place(self.net)
         problem.hardware.ranks.average(list(self.net.head.parameters()))  # probes may differ a bit
         self.schedule = recipe.plan(sampling=point.inference != "map")
@@ -62,7 +62,7 @@ class Chain:
         # The paper's segmentation recipe keeps Nesterov momentum in what it calls SGLD.
         has_momentum = point.inference != "sgld" or recipe.nesterov
         self.optimizer = SGHMC(
-            [{"params": list(self.net.backbone.named_parameters())}, head],
+            [*problem.groups(self.net, self.batches), head],
             point.prior,
             point.lr,
             num_data=len(rows),
@@ -72,7 +72,6 @@ class Chain:
             nesterov=recipe.nesterov,
             seed=derive(*key, "noise"),
         )
-        self.batches = problem.batches(rows, key)
         self.learner = learner(problem, self.net, self.optimizer, self.batches)
 
     def steps(self, checkpoint: Checkpoint | None = None) -> Iterator[tuple[int, Tensor]]:

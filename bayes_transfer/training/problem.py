@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['GRIDS', 'Problem', 'outputs', 'ProbedProblem']
 
-# %% ../../nbs/training/problem.ipynb #343993ec
+# %% ../../nbs/training/problem.ipynb #cfea9f08
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +30,7 @@ from ..recipes.recipe import Recipe
 from ..storage.files import digest
 from ..tasks.task import SampledTask
 
-# %% ../../nbs/training/problem.ipynb #48657dfd
+# %% ../../nbs/training/problem.ipynb #b9bac156
 # These only decide which chains are run.
 GRIDS = "lr weight_decay temperature variances chains val_fraction extend search_by".split()
 
@@ -72,6 +73,10 @@ class Problem:
     def start(self, rows: Indices, chain: int) -> Network:
         """A fresh network, for training on these rows."""
         return self.blank(chain)
+
+    def groups(self, net: Network, batches: Batches) -> list[dict[str, Any]]:
+        """The backbone's weights, for the optimizer."""
+        return [{"params": list(net.backbone.named_parameters())}]
 
     def batches(self, rows: Indices, key: tuple[object, ...]) -> Batches:
         size, ranks = self.recipe.batch_size, self.hardware.ranks

@@ -12,7 +12,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ..data.sets import Description
 
-# %% ../../nbs/training/records.ipynb #9caf1c9f
+# %% ../../nbs/training/records.ipynb #57cdbba9
 Searches = dict[str, list[list[float | None]]]  # each value tried, with its validation NLL
 
 
@@ -40,7 +40,8 @@ class Chosen(TypedDict, total=False):
     head: str
     shares: dict[str, float]
     views: int
-    sampling: str
+    sampling: str  # "kept" if the backbone was adapted, "inherited" from a prior, or why neither
+    steps: int
     estimates: dict[str, Estimate]
 
 # %% ../../nbs/training/records.ipynb #7d34f1ff

@@ -1,0 +1,44 @@
+"""Runs the default as it is here, or as an earlier commit had it, in a fresh process."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from bayes_transfer.data.sets import ImageSet
+
+ROOT = Path(__file__).resolve().parents[1]
+EARLIER = "ec22398"  # the last release
+
+
+def unpacked(commit: str, folder: Path) -> Path:
+    """A folder that holds that commit's package. It needs a clone with its history."""
+    archive = subprocess.check_output(["git", "archive", commit, "bayes_transfer"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+    return folder
+
+
+def as_folders(images: ImageSet, root: Path) -> Path:
+    for number, (picture, label) in enumerate(zip(images.pictures, images.strata, strict=True)):
+        assert isinstance(source := picture.source, Path)
+        (folder := root / images.classes[label]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{number:04d}{source.suffix}").symlink_to(source.resolve())
+    return root
+
+
+def python(package: Path, *arguments: object) -> str:
+    """With the `bayes_transfer` that lies in the folder `package`."""
+    settings = os.environ | {"PYTHONPATH": str(package)}
+    command = [sys.executable, "-P", *map(str, arguments)]
+    return subprocess.check_output(command, env=settings, text=True, stderr=subprocess.DEVNULL)
+
+
+def fitted(package: Path, folder: Path, **arguments: Any) -> dict[str, Any]:
+    """Scores and times, from `folder`'s train/ and test/. The model is left in its model/."""
+    script = Path(__file__).with_name("one_fit.py")
+    return dict(json.loads(python(package, script, folder, json.dumps(arguments))))

@@ -1,0 +1,83 @@
+"""An adapted backbone: that it learns, is judged on untaught images, and has a second week."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import bayes_transfer as bt
+from bayes_transfer.data.named import open_images
+from bayes_transfer.default import adapting, posterior
+from bayes_transfer.fitters import by_heads
+
+SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
+DIGITS = open_images("digits")
+TRAIN, MORE, TEST = (DIGITS.subset(np.arange(*r)) for r in ((300,), (300, 400), (400, 900)))
+FLIPPED = np.arange(0, 300, 20)
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 12, 3), nn.BatchNorm2d(12), nn.ReLU())
+
+
+def frozen(images):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(adapting, "FEWEST_TO_JUDGE", 1000)
+        return bt.fit(images, backbone=network(), **SMALL)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return bt.fit(TRAIN, backbone=network(), steps=300, **SMALL)
+
+
+def test_it_beats_the_frozen_backbone_on_fresh_images(model):
+    assert model.record["chosen"]["sampling"] == "kept"
+    assert model.evaluate(TEST)["nll"] < 0.85 * frozen(TRAIN).evaluate(TEST)["nll"]
+    assert model.record["chosen"]["estimates"]["model"]["images"] == 300 - len(
+        model._fit.stock.taught
+    )
+
+
+def test_no_update_holds_out_a_taught_image(model, tmp_path, monkeypatch):
+    model.save(tmp_path)
+    held, real = [], posterior.fit_heads
+    monkeypatch.setattr(posterior, "fit_heads", lambda *a: held.extend(a[3]) or real(*a))
+    updated = bt.load(tmp_path, backbone=network()).update(MORE)
+    stock = updated._fit.stock
+    scored = {stock.digests[row] for _, val in held for row in val}
+    assert len(scored) > 100 and len(stock.taught) > 200 and not scored & set(stock.taught)
+    assert updated.evaluate(TEST)["nll"] < 1.05 * model.evaluate(TEST)["nll"]
+
+
+def test_its_prior_brings_the_adapted_weights_from_site_to_site(model, tmp_path):
+    wanted = model._fit.predictor.samples[0].backbone[0].weight
+    assert not torch.allclose(wanted, network()[0].weight, atol=0.01)
+    for site in (MORE.subset(np.arange(30)), MORE.subset(np.arange(30, 60))):
+        model.prior().save(path := tmp_path / "prior.safetensors")
+        model = bt.fit(site, prior=path, backbone=network(), **SMALL)
+        assert model.record["chosen"]["head"] == "prior"
+        assert torch.allclose(model._fit.predictor.samples[0].backbone[0].weight, wanted, atol=1e-3)
+
+
+def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
+    labels = TRAIN.strata.copy()
+    labels[FLIPPED] = (labels[FLIPPED] + 5) % 10
+    noisy = replace(TRAIN, labels=labels)
+    monkeypatch.setattr(by_heads, "lead", lambda *_: (1, 0))
+    adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL)
+    ours, theirs = (m.audit().set_index("path").probability for m in (adapted, frozen(noisy)))
+    assert np.isclose(ours[theirs.index], theirs).sum() == len(adapted._fit.stock.taught) > 200
+
+
+def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):
+    def verdict(images):
+        return bt.fit(images, backbone=network(), **SMALL).record["chosen"]["sampling"]
+
+    assert verdict(MORE) == "not tried: too few images"
+    assert not verdict(TRAIN).startswith("not tried")
+    monkeypatch.setattr(adapting, "CHEAP", 0)
+    assert verdict(TRAIN).startswith("not tried: it needs time_budget=")
