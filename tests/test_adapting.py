@@ -14,7 +14,8 @@ from bayes_transfer.fitters import by_heads
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
 DIGITS = open_images("digits")
-TRAIN, MORE, TEST = (DIGITS.subset(np.arange(*r)) for r in ((300,), (300, 400), (400, 900)))
+TRAIN, MORE = DIGITS.subset(np.arange(300)), DIGITS.subset(np.arange(300, 400))
+TEST = open_images("digits", "test")
 FLIPPED = np.arange(0, 300, 20)
 
 

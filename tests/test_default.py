@@ -156,10 +156,6 @@ def test_no_fold_is_scored_by_a_head_that_saw_its_group(photos, tiny, monkeypatc
     assert seen and not any(set(groups[train]) & set(groups[val]) for train, val in seen)
 
 
-@pytest.mark.parametrize(
-    ("leads", "chains", "temperature"),
-    [([0], 1, None), ([1, 0, 0], 3, None), ([1, 0, 1], 4, 1e-4), ([1, 1, 1], 4, 1e-2)],
-)
 def test_a_lead_is_not_a_matter_of_temperature():
     rng = np.random.default_rng(0)
     truth = rng.dirichlet(np.ones(3), 400)

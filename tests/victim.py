@@ -37,7 +37,7 @@ def run(case, photos, out, **changes):
         prior = bt.learn_prior(net, photos, out=out, **LEARN | PRIORS[case] | changes)
         return [dict(part) for part in (prior.mean, prior.variance, prior.factor, prior.buffers)]
     settings = FIT | FITS[case] if case in FITS else {k: v for k, v in FIT.items() if k != "lr"}
-    with patch("bayes_transfer.default.trial.lead", lambda *_: (1, 0)):  # the default's chains win
+    with patch("bayes_transfer.fitters.by_heads.lead", lambda *_: (1, 0)):  # adapting wins
         model = bt.fit(photos, backbone=net, out=out, **settings | changes)
     return states(model)
 

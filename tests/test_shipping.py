@@ -1,0 +1,121 @@
+"""Exported files, and explanations."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import TinyNet, colour_images, head_examples, stripes
+from PIL import Image
+from torch import nn
+
+import bayes_transfer as bt
+from bayes_transfer.cli import main
+from bayes_transfer.data.pictures import Picture
+from bayes_transfer.models.evidence import evidence
+from bayes_transfer.shipping import export
+from bayes_transfer.shipping.graphs import graph_of
+
+ROOT = Path(__file__).resolve().parents[1]
+EXACT = {"mixed_precision": False, "device": "cpu"}
+
+
+def test_the_docs_read_a_stored_export_with_onnxruntime_alone(tmp_path):
+    """It was exported from a fit to `colour_images(8, 0)`, on `TinyNet` at 16 px."""
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/shipping.md").read_text("utf-8"))
+    shutil.copy(ROOT / "tests/stored/export-1.onnx", tmp_path / "model.onnx")
+    Image.fromarray(colour_images(1, 5)[0][1]).save(tmp_path / "photo.jpg", "PNG")
+    code += "import sys; print(label, len(plausible) < 3, 'torch' in sys.modules)"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert said.split() == ["green", "True", "False"]
+
+
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [
+        ("classification", {"augment": "crop,flip,rotate"}),
+        ("classification", {"inference": "sghmc", "steps": 8, "scale": 1e-2, "temperature": 1.0}),
+        ("multilabel", {}),
+    ],
+)
+def test_a_graph_gives_what_predict_gives_at_any_size(task, options, tmp_path):
+    data = head_examples(tmp_path)[task]
+    model = bt.fit(data, task=task, backbone=TinyNet(), image_size=16, **EXACT, **options)
+    for images in (data[0], data[0][:2].repeat(30, 1).repeat(21, 2)):
+        found = graph_of(model._fit)(torch.from_numpy(images))["probabilities"]
+        np.testing.assert_allclose(found, model.predict(images).probs, atol=0.005)
+
+
+def test_numbers_are_exported_from_the_command_line_with_their_intervals(small_timm, tmp_path):
+    images = colour_images(10, 0)[0]
+    options = {"backbone": small_timm, "image_size": 32, "augment": False, "out": tmp_path / "m"}
+    model = bt.fit((images, images[..., 0].mean((1, 2))), task="regression", **options, **EXACT)
+    assert main(["export", str(tmp_path / "m"), "--out", path := str(tmp_path / "m.onnx")]) == 0
+    session, found = onnxruntime.InferenceSession(path), model.predict(images)
+    values, spread = session.run(["values", "spread"], {"images": images})
+    reach = json.loads(session.get_modelmeta().custom_metadata_map["interval_reaches"])["0.9"]
+    np.testing.assert_allclose(values + reach * spread, found.intervals(0.9)[:, 1], atol=0.3)
+    assert str(ROOT).encode() not in Path(path).read_bytes()
+
+
+def test_masks_are_exported_and_a_file_that_differs_is_not_written(tmp_path, monkeypatch):
+    data, path = head_examples(tmp_path)["segmentation"], tmp_path / "m.onnx"
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU())
+    model = bt.fit(data, task="segmentation", backbone=net, image_size=32, **EXACT)
+    traced = export.traced(graph_of(model._fit))
+    monkeypatch.setattr(export, "traced", lambda _: traced)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="differs from predict"):
+        patch.setattr(export, "_predicted", lambda *_: 0.5)
+        model.export(path)
+    assert not path.exists() and model.export(path)["gap"] < 0.02
+    image = stripes(7)[0]
+    (masks,) = onnxruntime.InferenceSession(path).run(["masks"], {"images": image[None]})
+    assert np.mean(masks[0] == model.predict(image).masks[0]) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("shift", "newly_wrong", "kept"), [(0.01, 1, True), (0.01, 6, False), (0.1, 0, False)]
+)
+def test_int8_is_kept_only_if_the_answers_survive(shift, newly_wrong, kept):
+    misses = np.stack([np.arange(100) < 10, np.arange(100) < 10 + newly_wrong], 1).astype(float)
+    measured = export.Measured(np.full(100, shift), misses, np.ones((100, 2)), np.ones((100, 2)))
+    assert export._verdict(measured)["kept"] == kept
+
+
+def patched(count, seed):
+    """The class is the colour of a patch, which may lie anywhere."""
+    rng = np.random.default_rng(seed)
+    images = rng.integers(60, 160, (count, 32, 32, 3), dtype=np.uint8)
+    for i, (y, x) in enumerate(rng.integers(0, 26, (count, 2))):
+        images[i, y : y + 6, x : x + 6] = (255, 0, 0) if i % 2 else (0, 0, 255)
+    return images, np.arange(count) % 2
+
+
+def test_hiding_the_hottest_region_costs_more_than_hiding_a_random_one():
+    model = bt.fit(patched(30, 0), backbone=TinyNet(), image_size=32, augment=False)
+    rng, falls = np.random.default_rng(0), []
+    for image in patched(12, 1)[0]:
+        found, hidden = evidence(model._fit, Picture("", image)), np.stack([image, image])
+        for copy, cell in zip(hidden, (found.heat.argmax(), rng.integers(64)), strict=True):
+            y, x = (max(4 * i - 3, 0) for i in divmod(cell, 8))
+            copy[y : y + 10, x : x + 10] = 110
+        falls.append(found.said - model.predict(hidden).probs[:, found.output])
+    hottest, random = np.mean(falls, 0)
+    assert hottest > random + 0.15
+
+
+def test_an_explanation_names_the_nearest_files_even_when_they_are_gone(photos, tiny, tmp_path):
+    model = bt.fit(shutil.copytree(photos / "train", tmp_path / "train"), **tiny)
+    shutil.rmtree(tmp_path / "train")
+    figure = model.explain(photos / "train" / "red" / "003.png", of="blue")
+    titles = [axis.get_title() for axis in figure.axes]
+    assert titles[0].startswith("003.png\nblue") and titles[2] == "red\n003.png"
+    with pytest.raises(ValueError, match="green"):
+        model.explain(photos / "train" / "red" / "003.png", of="gren")
