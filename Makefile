@@ -6,7 +6,8 @@ export JUPYTER_PREFER_ENV_PATH := 1
 PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
-	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks
+	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks \
+	bench-export
 
 install: .venv/notebooks.stamp
 
@@ -90,6 +91,9 @@ bench-next: install
 
 bench-tasks: install
 	$(BIN)/python -m benchmarks.other_tasks $(ONLY)
+
+bench-export: install
+	$(BIN)/python -m benchmarks.exports
 
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_transfer.reports.tables import markdown
-from benchmarks import budget, next_week, other_tasks, quality_tables, unpinned
+from benchmarks import budget, exports, next_week, other_tasks, quality_tables, unpinned
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
@@ -85,6 +85,7 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "voc": _voc,
     "rescalings": _rescalings,
     "unpinned": partial(unpinned.table, KEPT / "default"),
+    "exports": partial(exports.table, KEPT / "exports"),
     "uncertainty": _uncertainty,
 }
 
