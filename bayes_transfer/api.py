@@ -154,7 +154,9 @@ def fit(
     channels: one or three channels (or pages) of images that have more.
     skip_unreadable: warn of missing and damaged images and go on, instead of stopping.
     time_budget: the seconds that choosing and fitting should take at most, roughly. By default,
-        8 minutes or half a second an image, whichever is more.
+        8 minutes or half a second an image, whichever is more, and a costlier network must pay for
+        its time. Given one, it takes the best that it can afford, and adapts the backbone with
+        what is left if that helps.
     out: a folder to save the model to. A fit with one saves its state every `checkpoint_every`
         seconds. The same call then resumes it, or opens the model if it had finished.
     distributed: share each batch among the processes that `torchrun` started.

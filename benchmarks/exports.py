@@ -37,7 +37,9 @@ def table(folder: Path) -> pd.DataFrame:
         "written": "{precision}, {megabytes:.0f} MB",
     }
     records = [json.loads((folder / f"{name}.json").read_text()) for name in NAMES]
-    rows = [{title: form.format(**r, **r["int8"]) for title, form in forms.items()} for r in records]
+    rows = [
+        {title: form.format(**r, **r["int8"]) for title, form in forms.items()} for r in records
+    ]
     return pd.DataFrame(rows, [*NAMES]).rename_axis("backbone").reset_index()
 
 
