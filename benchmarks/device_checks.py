@@ -65,11 +65,10 @@ def conjugate_posterior(device: str, steps: int = 8000) -> float:
 
 def _resumed(run: Callable[..., Tensor]) -> float:
     """The largest difference between a run and one that was stopped and made to go on."""
-    real, made = Batches.__getitem__, [0]
+    real = Batches.__getitem__
 
     def stopping(self: Batches, step: int) -> Any:
-        made[0] += 1
-        if made[0] == 5:
+        if step == 4:
             raise InterruptedError
         return real(self, step)
 

@@ -1,4 +1,4 @@
-"""`make bench-export`: each backbone of the short list as an ONNX file, and what int8 does to it."""
+"""`make bench-export`: each short-listed backbone as an ONNX file, and what int8 does to it."""
 
 import json
 import time

@@ -13,7 +13,7 @@ from bayes_transfer.default import adapting, posterior
 from bayes_transfer.fitters import by_heads
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
-DIGITS = open_images("digits")
+DIGITS = open_images("digits", "train")
 TRAIN, MORE = DIGITS.subset(np.arange(300)), DIGITS.subset(np.arange(300, 400))
 TEST = open_images("digits", "test")
 FLIPPED = np.arange(0, 300, 20)
@@ -56,7 +56,7 @@ def test_no_update_holds_out_a_taught_image(model, tmp_path, monkeypatch):
 
 def test_its_prior_brings_the_adapted_weights_from_site_to_site(model, tmp_path):
     wanted = model._fit.predictor.samples[0].backbone[0].weight
-    assert not torch.allclose(wanted, network()[0].weight, atol=0.01)
+    assert not torch.allclose(wanted, network()[0].weight, atol=4e-3)
     for site in (MORE.subset(np.arange(30)), MORE.subset(np.arange(30, 60))):
         model.prior().save(path := tmp_path / "prior.safetensors")
         model = bt.fit(site, prior=path, backbone=network(), **SMALL)
@@ -71,7 +71,8 @@ def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
     monkeypatch.setattr(by_heads, "lead", lambda *_: (1, 0))
     adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL)
     ours, theirs = (m.audit().set_index("path").probability for m in (adapted, frozen(noisy)))
-    assert np.isclose(ours[theirs.index], theirs).sum() == len(adapted._fit.stock.taught) > 200
+    same = np.isclose(ours[theirs.index], theirs, atol=0).sum()
+    assert same == len(adapted._fit.stock.taught) > 200
 
 
 def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):

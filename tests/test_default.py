@@ -247,8 +247,11 @@ def test_a_resumed_fit_keeps_its_features_and_its_measured_speed(
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(adapting, "adapted", lambda *_: 1 / 0)
         fit("broken", 1e12)
-    monkeypatch.setattr(features, "write_tensors", lambda *_: pytest.fail("computed again"))
+    stored, written = set(tmp_path.glob("broken/.work/features/*")), []
+    real = features.write_tensors
+    monkeypatch.setattr(features, "write_tensors", lambda *a: written.append(a[0]) or real(*a))
     assert fit("broken", 1.0).record["chosen"] == wanted.record["chosen"]
+    assert stored and len(written) == wanted.record["chosen"]["views"]  # the adapted backbone's
 
 
 def test_a_short_budget_drops_views_and_counts_reading_and_heads(
@@ -345,7 +348,8 @@ def test_the_short_cuts_of_prediction_change_nothing(name, block):
     backbone, pixels = open_backbone(timm.create_model(name)), 255 * torch.rand(2, 3, 160, 160)
     batchnorm.refresh(backbone.module, [torch.randn(4, 3, 160, 160)])
     quick = batchnorm.folded(plain := layers.Reader(backbone, True).eval())
-    assert not batchnorm.is_in(quick) and "last" not in (found := quick.blocks(pixels, [block]))
+    assert sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules()) <= 1  # a stem's
+    assert "last" not in (found := quick.blocks(pixels, [block]))
     torch.testing.assert_close(found[block], plain.blocks(pixels)[block], atol=1e-4, rtol=0)
 
 

@@ -64,11 +64,9 @@ def test_numbers_are_exported_from_the_command_line_with_their_intervals(small_t
     assert str(ROOT).encode() not in Path(path).read_bytes()
 
 
-def test_masks_are_exported_and_a_file_that_differs_is_not_written(tmp_path, monkeypatch):
+def test_masks_are_exported_and_a_file_that_differs_is_not_written(small_timm, tmp_path, monkeypatch):
     data, path = head_examples(tmp_path)["segmentation"], tmp_path / "m.onnx"
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU())
-    model = bt.fit(data, task="segmentation", backbone=net, image_size=32, **EXACT)
+    model = bt.fit(data, task="segmentation", backbone=small_timm, image_size=32, **EXACT)
     traced = export.traced(graph_of(model._fit))
     monkeypatch.setattr(export, "traced", lambda _: traced)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="differs from predict"):
