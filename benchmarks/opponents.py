@@ -132,7 +132,7 @@ class Opponents:
         return found | uncertainty.scores(probs, test.strata)
 
 
-FIRST_RATES = {"fine_tuning": 1e-3, "fastai": 1e-2}
+FIRST_RATES = {"fine_tuning": 1e-3, "fastai": 9e-2}
 
 
 def search(first: float, run: Callable[[float], dict[str, Any]]) -> list[dict[str, Any]]:

@@ -348,7 +348,9 @@ def test_the_short_cuts_of_prediction_change_nothing(name, block):
     backbone, pixels = open_backbone(timm.create_model(name)), 255 * torch.rand(2, 3, 160, 160)
     batchnorm.refresh(backbone.module, [torch.randn(4, 3, 160, 160)])
     quick = batchnorm.folded(plain := layers.Reader(backbone, True).eval())
-    assert sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules()) <= 1  # a stem's
+    assert (
+        sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules()) <= 1
+    )  # a stem's
     assert "last" not in (found := quick.blocks(pixels, [block]))
     torch.testing.assert_close(found[block], plain.blocks(pixels)[block], atol=1e-4, rtol=0)
 

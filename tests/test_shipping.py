@@ -13,7 +13,6 @@ import pytest
 import torch
 from helpers import TinyNet, colour_images, head_examples, stripes
 from PIL import Image
-from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
@@ -64,7 +63,9 @@ def test_numbers_are_exported_from_the_command_line_with_their_intervals(small_t
     assert str(ROOT).encode() not in Path(path).read_bytes()
 
 
-def test_masks_are_exported_and_a_file_that_differs_is_not_written(small_timm, tmp_path, monkeypatch):
+def test_masks_are_exported_and_a_file_that_differs_is_not_written(
+    small_timm, tmp_path, monkeypatch
+):
     data, path = head_examples(tmp_path)["segmentation"], tmp_path / "m.onnx"
     model = bt.fit(data, task="segmentation", backbone=small_timm, image_size=32, **EXACT)
     traced = export.traced(graph_of(model._fit))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FEWEST_TO_JUDGE', 'NOTHING_LEFT', 'FEWEST_EPOCHS', 'USUAL_EPOCHS', 'MOST_EPOCHS', 'CHEAP', 'STEP', 'GENTLE_STEP',
-           'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'steps_for', 'margin', 'Adapting', 'adapted']
+           'USUAL_LOSS', 'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'steps_for', 'margin', 'Adapting', 'adapted']
 
 # %% ../../nbs/default/adapting.ipynb #dd2a5abf
 import copy
@@ -59,7 +59,8 @@ def margin(held_out: int) -> float:
 
 # %% ../../nbs/default/adapting.ipynb #2cc7f863
 # How far a weight moves in a step, at first. A transformer, which has no BatchNorm, bears less.
-STEP, GENTLE_STEP = 1e-3, 1e-4
+STEP, GENTLE_STEP = 1e-3, 2e-5
+USUAL_LOSS = 0.5
 VARIANCE, TEMPERATURE, SAMPLES = 1e-2, 1e-3, 4
 
 
@@ -83,7 +84,7 @@ class Adapting(Problem):
         for pixels, targets in batches.load(range(4), self.hardware.device):
             with self.hardware.autocast():
                 loss = self.task.loss(net.eval()(pixels), targets)
-            loss.backward()
+            (loss / (loss.detach() / USUAL_LOSS).clamp(1e-6, 1)).backward()
             for weight in squares:
                 squares[weight] += 0 if weight.grad is None else weight.grad.square().mean() / 4
             net.zero_grad()
