@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain, product, starmap
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ OPPONENTS = ("probe", "fine_tuning", "fastai")
 PINNED: dict[str, Any] = {"backbone": BACKBONE, "image_size": SIZE}
 LARGER_BUDGET = 360
 # The default with one part taken out: constants of `default.adapting`, and their other values.
-WITHOUT = {
+WITHOUT: dict[str, dict[str, Any]] = {
     "frozen": {"FEWEST_TO_JUDGE": 10**9},
     "no_noise": {"TEMPERATURE": 0.0},
     "no_noise_or_prior": {"TEMPERATURE": 0.0, "VARIANCE": 1e6},
@@ -55,8 +55,9 @@ def runs() -> Iterator[Run]:
         (SEEDS[:1], (MANY,), SETS, ("earlier", "frozen", "larger_budget")),
         (SEEDS[:1], (MANY,), ("blood",), ("no_noise", "no_noise_or_prior", "fine_tuning_doubled")),
     ]
-    for seed, each, name, method in chain.from_iterable(starmap(product, plan)):
-        yield Run(name, each, seed, method)
+    for seeds, counts, names, methods in plan:
+        for seed, each, name, method in product(seeds, counts, names, methods):
+            yield Run(name, each, seed, method)
 
 
 def _opponent(run: Run) -> dict[str, Any]:

@@ -57,4 +57,4 @@ def nearest(fit: Fit, picture: Picture, count: int) -> list[int]:
         (pixels,) = net.views([picture], fit.recipe)
         own = net.features(pixels.to(hardware.device))
         others = net.joined({name: blocks[name].to(own) for name in net.layout.widths})
-    return (others.to(own) - own).norm(dim=1).argsort()[:count].tolist()
+    return [int(row) for row in (others.to(own) - own).norm(dim=1).argsort()[:count]]

@@ -46,7 +46,7 @@ def _label(fit: Fit, target: Any) -> str:
     if fit.task.by_pixel:
         return ""
     if np.ndim(target) == 0:
-        return fit.classes[target]
+        return fit.classes[int(target)]
     if fit.task.unit:
         return f"{target[0]:g}"
     return listing([fit.classes[i] for i in np.flatnonzero(target)], 2)
@@ -56,7 +56,7 @@ def explanation(fit: Fit, picture: Picture, panels: dict[str, Any]) -> Figure:
     """`panels` are images, by their titles."""
     rows = nearest(fit, picture, NEIGHBOURS)
     figure = Shown(figsize=(8, 3.6 + 2 * bool(rows)), layout="constrained")
-    parts = figure.subfigures(2, height_ratios=(3.6, 2)) if rows else [figure]
+    parts: Any = figure.subfigures(2, height_ratios=(3.6, 2)) if rows else [figure]
     for axis, (title, pixels) in zip(
         parts[0].subplots(1, len(panels)), panels.items(), strict=True
     ):

@@ -47,7 +47,8 @@ def _logits(net: PixelNet, scene: Scene, tile: Tile, hardware: Hardware) -> Tens
     window = net.window(scene, points := mesh(xs, ys).to(hardware.device), hardware)
     logits = torch.cat([net.logits(scene, window, part) for part in points.split(2**14)], 2)
     pixels = mesh(columns, rows).to(hardware.device)
-    return at(logits.unflatten(2, (len(ys), -1)), pixels)[0].T.unflatten(1, (len(rows), -1))
+    each = at(logits.unflatten(2, (len(ys), -1)), pixels)[0].T
+    return torch.unflatten(each, 1, (len(rows), -1))
 
 
 def _by_pixel_head(

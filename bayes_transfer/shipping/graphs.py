@@ -7,6 +7,7 @@ __all__ = ['Outputs', 'portable', 'typical', 'Graph', 'ImageGraph', 'DeepLabGrap
 
 # %% ../../nbs/shipping/graphs.ipynb #9bb24434
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -88,7 +89,8 @@ class PixelGraph(Graph):
         scene, whole = net.folded(net.scene_of(coarse, fine)), extent_of(fine)
         window = Window(net.fine_maps(fine), torch.zeros(2), whole, whole[0])
         rows, columns = (torch.sym_min(pixels.shape[i], fine.shape[i] // 2) for i in (2, 3))
-        points = mesh(*((torch.arange(count) + 0.5) / count for count in (columns, rows)))
+        counts: list[Any] = [columns, rows]  # symbols, while it is traced
+        points = mesh(*((torch.arange(count) + 0.5) / count for count in counts))
         logits = net.logits(scene, window, points).unflatten(2, (rows, columns))
         logits = F.interpolate(logits, pixels.shape[2:], mode="bilinear")
         probs = (logits / self.predictor.calibration.softmax_temperature).softmax(1)
