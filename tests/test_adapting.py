@@ -14,8 +14,9 @@ from bayes_transfer.fitters import by_heads
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
 DIGITS = open_images("digits", "train")
-TRAIN, MORE = DIGITS.subset(np.arange(300)), DIGITS.subset(np.arange(300, 400))
-TEST = open_images("digits", "test")
+# Shuffled, since the digits come in the order of their writers.
+ROWS = np.random.default_rng(0).permutation(len(DIGITS))
+TRAIN, MORE, TEST = (DIGITS.subset(rows) for rows in np.split(ROWS, [300, 400]))
 FLIPPED = np.arange(0, 300, 20)
 
 
@@ -72,7 +73,8 @@ def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
     adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL)
     ours, theirs = (m.audit().set_index("path").probability for m in (adapted, frozen(noisy)))
     same = np.isclose(ours[theirs.index], theirs, atol=0).sum()
-    assert same == len(adapted._fit.stock.taught) > 200
+    taught = len(adapted._fit.stock.taught)
+    assert 200 < taught <= same < taught + 10  # a few others may be as near to 1 in both
 
 
 def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):

@@ -24,7 +24,7 @@ from .hardware import Hardware
 from .layers import rooted, stages_of
 from .network import Network
 
-# %% ../../nbs/networks/pixel_net.ipynb #c7c35f39
+# %% ../../nbs/networks/pixel_net.ipynb #0b30e616
 FINE_STAGES, MARGIN = [0, 1, 2], 56  # the margin is half of what a stride-8 cell of ResNet-18 sees
 
 
@@ -48,12 +48,14 @@ def first_layers(backbone: Backbone) -> Network:
 def resized(image: Image.Image, size: float, multiple: int) -> Tensor:
     ratio = size / math.sqrt(image.width * image.height)
     width, height = (max(round(ratio * side / multiple), 2) * multiple for side in image.size)
-    return as_tensor([np.asarray(image.resize((width, height), Image.Resampling.BICUBIC))])
+    for shape in (width, image.height), (width, height):  # in the order that an export has
+        image = image.resize(shape, Image.Resampling.BICUBIC)
+    return as_tensor([np.asarray(image)])
 
 
 def extent_of(maps: Tensor) -> Tensor:
     """Their width and height."""
-    return torch.tensor([maps.shape[3], maps.shape[2]], device=maps.device).float()
+    return torch.tensor([maps.shape[3], maps.shape[2]]).to(maps.device, torch.float32)
 
 
 def at(maps: Tensor, cells: Tensor) -> Tensor:

@@ -16,18 +16,30 @@ import numpy as np
 from ..data.pictures import Picture
 from .onnx_file import needed, quietly
 
-# %% ../../nbs/shipping/int8.ipynb #ef8a9cbc
+# %% ../../nbs/shipping/int8.ipynb #099547d8
 FOR_RANGES = 32  # images
 
 
-def _in_backbone(model: Any, kinds: Sequence[str]) -> list[str]:
-    """The exporter notes which module each node came from."""
+def _products(model: Any) -> list[str]:
+    """Those of tokens with weights. The head's have no tokens, and the resizing's no weights."""
+    weights = {each.name for each in model.graph.initializer}
+    axes = {each.name: len(each.type.tensor_type.shape.dim) for each in model.graph.value_info}
+    return [
+        node.name
+        for node in model.graph.node
+        if node.op_type == "MatMul" and node.input[1] in weights and axes.get(node.input[0], 0) > 2
+    ]
 
-    def inside(node: Any) -> bool:
-        scopes = {note.key: note.value for note in node.metadata_props}
-        return ".backbone" in scopes.get("pkg.torch.onnx.name_scopes", "")
 
-    return [node.name for node in model.graph.node if node.op_type in kinds and inside(node)]
+def _convolutions(model: Any) -> list[str]:
+    """With the steps between them, so that the activations can stay in eight bits."""
+    names, made = [], set[str]()
+    for node in model.graph.node:
+        between = node.op_type in ("Relu", "Add", "MaxPool") and made.issuperset(node.input)
+        if node.op_type == "Conv" or between:
+            names.append(node.name)
+            made.update(node.output)
+    return names
 
 
 class _Feed:
@@ -40,7 +52,9 @@ class _Feed:
 
 def quantised(model: Any, pictures: Sequence[Picture]) -> Any:
     onnx, tools = needed("onnx"), needed("onnxruntime.quantization")
-    products, convolutions = (_in_backbone(model, kinds) for kinds in (["MatMul"], ["Conv"]))
+    products, convolutions = _products(model), _convolutions(model)
+    if not products and not convolutions:  # to the quantiser, an empty list means every node
+        raise ValueError("This backbone has nothing that int8 could round. Export it as float32.")
     rounding = {"per_channel": True, "reduce_range": True, "weight_type": tools.QuantType.QInt8}
     with TemporaryDirectory() as folder, quietly():
         onnx.save(model, before := Path(folder, "float32.onnx"))
@@ -54,7 +68,7 @@ def quantised(model: Any, pictures: Sequence[Picture]) -> Any:
                 before,
                 after,
                 _Feed(pictures),
-                nodes_to_quantize=_in_backbone(model, ["Conv", "Relu", "Add", "MaxPool"]),
+                nodes_to_quantize=convolutions,
                 activation_type=tools.QuantType.QUInt8,
                 **rounding,
             )
