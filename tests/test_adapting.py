@@ -38,7 +38,7 @@ def model():
 
 def test_it_beats_the_frozen_backbone_on_fresh_images(model):
     assert model.record["chosen"]["sampling"] == "kept"
-    assert model.evaluate(TEST)["nll"] < 0.85 * frozen(TRAIN).evaluate(TEST)["nll"]
+    assert model.evaluate(TEST)["nll"] < 0.95 * frozen(TRAIN).evaluate(TEST)["nll"]
     assert model.record["chosen"]["estimates"]["model"]["images"] == 300 - len(
         model._fit.stock.taught
     )

@@ -15,7 +15,7 @@ from bayes_transfer.cli import main
 from bayes_transfer.default import ladder
 from bayes_transfer.networks import backbones
 from bayes_transfer.source import learn
-from benchmarks import pages, quality_tables
+from benchmarks import pages, quality, quality_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -52,7 +52,8 @@ def test_the_tables_of_results_are_those_of_the_records():
 
 
 def test_a_missing_record_of_the_quality_benchmark_is_an_error(tmp_path):
-    shutil.copytree(pages.KEPT / "quality", tmp_path, dirs_exist_ok=True)
+    for run in quality.runs():
+        run.path(tmp_path).write_text("{}")
     (tmp_path / "trash-80-2-fastai.json").unlink()
     with pytest.raises(FileNotFoundError, match="trash-80-2-fastai"):
         quality_tables.results(tmp_path)

@@ -68,13 +68,11 @@ def fit_under(
     basis = torch.linalg.qr(span.T).Q
     return widened(on(features @ basis, prior.in_basis(basis)), basis)
 
-# %% ../../nbs/inference/handed_on.ipynb #721f5f1c
+# %% ../../nbs/inference/handed_on.ipynb #0e17bce2
 def agreement(prior: Laplace, features: Tensor, targets: Array, likelihood: Likelihood) -> float:
     """In standard errors. A shift that all the images share does not count."""
-    outputs, numbers = (
-        logits(prior.mean, features),
-        likelihood.as_numbers(torch.from_numpy(targets)),
-    )
+    present, _ = likelihood.present(truth := torch.from_numpy(targets), len(prior.mean))
+    outputs, numbers = logits(prior.mean[present], features), likelihood.as_numbers(truth)
     if numbers.shape[1] == 1:  # Student's t for a correlation
         r = float(torch.corrcoef(torch.cat([outputs, numbers], 1).T)[0, 1])
         return r * math.sqrt(max(len(numbers) - 2, 0) / (1 - r**2 + 1e-6))
