@@ -16,7 +16,7 @@ import numpy as np
 from ..data.pictures import Picture
 from .onnx_file import needed, quietly
 
-# %% ../../nbs/shipping/int8.ipynb #099547d8
+# %% ../../nbs/shipping/int8.ipynb #09fc6643
 FOR_RANGES = 32  # images
 
 
@@ -55,6 +55,7 @@ def quantised(model: Any, pictures: Sequence[Picture]) -> Any:
     products, convolutions = _products(model), _convolutions(model)
     if not products and not convolutions:  # to the quantiser, an empty list means every node
         raise ValueError("This backbone has nothing that int8 could round. Export it as float32.")
+    model.graph.ClearField("value_info")  # the quantiser transposes weights, but not their shapes
     rounding = {"per_channel": True, "reduce_range": True, "weight_type": tools.QuantType.QInt8}
     with TemporaryDirectory() as folder, quietly():
         onnx.save(model, before := Path(folder, "float32.onnx"))
