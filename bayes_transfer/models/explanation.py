@@ -22,7 +22,7 @@ from .evidence import Evidence, evidence, nearest
 from .training_files import still_there
 from ..storage.files import legible
 
-# %% ../../nbs/models/explanation.ipynb #95ae8278
+# %% ../../nbs/models/explanation.ipynb #e9118728
 NEIGHBOURS = 5
 
 
@@ -40,6 +40,8 @@ def _show(axis: Any, pixels: Any, title: str, size: int = 10) -> None:
     axis.set_title(legible(title), fontsize=size, parse_math=False)
     if pixels is not None:
         axis.imshow(pixels)
+    else:
+        axis.text(0.5, 0.5, "no file", color="grey", ha="center", va="center")
 
 
 def _label(fit: Fit, target: Any) -> str:
