@@ -33,8 +33,9 @@ demo: install
 	mkdir -p outputs/digits
 	$(BIN)/papermill nbs/04_classification.ipynb outputs/digits/04_classification.ipynb --log-output -p dataset digits
 
-test: lint check-export notebooks
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+test: check-export
+	$(MAKE) --jobs 2 lint notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The tests again, on the lowest versions that settings.ini declares. It downloads another torch.
 test-lowest: .venv/dev.stamp

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -71,3 +72,8 @@ def pytest_runtest_makereport():
         for title, text in report.sections
     ]
     return report
+
+
+def pytest_collection_finish():
+    """Or each full collection walks through all that torch and timm imported."""
+    gc.freeze()
