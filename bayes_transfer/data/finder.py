@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Matches', 'Finder']
 
-# %% ../../nbs/data/finder.ipynb #dd00a074
+# %% ../../nbs/data/finder.ipynb #3128e5f1
 import os
 import re
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ..basics.checks import listing
-from . import sets
+from . import walking
 from .sets import folded
 
-# %% ../../nbs/data/finder.ipynb #744ac0cb
+# %% ../../nbs/data/finder.ipynb #8e38d01c
 Matches = tuple[str, ...]
 
 
@@ -45,7 +45,7 @@ class Finder:
 
     @cached_property
     def _files(self) -> list[str]:
-        return list(filter(sets.is_image, sets.walk(str(self.folder)))) if self.folder else []
+        return list(filter(walking.is_image, walking.walk(str(self.folder)))) if self.folder else []
 
     def _by_ending(self, depth: int) -> dict[str, Matches]:
         paths: dict[str, Matches] = {}
@@ -77,7 +77,7 @@ class Finder:
 
     def exact(self, cell: str) -> Matches:
         folder, slash, name = (path := self._literal(cell)).rpartition("/")
-        return (path,) if name in self._names(folder + slash) and sets.is_image(path) else ()
+        return (path,) if name in self._names(folder + slash) and walking.is_image(path) else ()
 
     def matches(self, cell: str) -> Matches:
         """The files that a cell could mean."""
@@ -88,7 +88,7 @@ class Finder:
 
     def _split_of(self, folder: str) -> str | None:
         names = Path(os.path.relpath(folder, self.folder)).parts
-        return next(filter(None, (sets.split_in(name).split for name in names)), None)
+        return next(filter(None, (walking.split_in(name).split for name in names)), None)
 
     def _narrowed(self, paths: Matches, split: str | None, label: str) -> Matches:
         if split:

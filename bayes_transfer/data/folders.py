@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNREAD', 'TABLE_NAMES', 'split_path', 'from_path', 'has_validation']
 
-# %% ../../nbs/data/folders.ipynb #f77438ff
+# %% ../../nbs/data/folders.ipynb #27aa3853
 import os
 import warnings
 from collections import defaultdict
@@ -16,30 +16,31 @@ from unicodedata import normalize
 import numpy as np
 
 from ..basics.checks import listing
-from . import sets, sheets
+from . import sets, sheets, walking
 from .columns import AUTO, TableOptions
 from .label_files import from_table, has_split, split_column, stated_labels
-from .sets import ImageSet, folded, split_in
+from .sets import ImageSet, folded
 from .tables import Table, read_table
+from .walking import split_in
 
-# %% ../../nbs/data/folders.ipynb #1f05f2c3
+# %% ../../nbs/data/folders.ipynb #e0027d25
 UNREAD = set(
     ".jxl .psd .exr .svg .tga .nii .nii.gz .nrrd .czi .nd2 .lif .cr3 .raf .orf .rw2".split()
 )
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in sets.entries(folder) if os.path.isdir(entry)]
+    return [Path(entry) for entry in walking.entries(folder) if os.path.isdir(entry)]
 
 
 def _loose(folder: Path) -> int:
-    return sum(os.path.isfile(e) and sets.is_image(e.path) for e in sets.entries(folder))
+    return sum(os.path.isfile(e) and walking.is_image(e.path) for e in walking.entries(folder))
 
 
 def _by_subfolder(folder: Path) -> ImageSet:
     """Labelled if every image is in a subfolder, and otherwise unlabelled."""
-    every = sets.walk(str(folder))
-    files = [Path(path) for path in every if sets.is_image(path)]
+    every = walking.walk(str(folder))
+    files = [Path(path) for path in every if walking.is_image(path)]
     if unread := [path for path in every if path.lower().endswith(tuple(UNREAD))]:
         warnings.warn(
             f"Left out {listing(unread, 3)}, whose format is not read. Save them as PNG or TIFF.",
@@ -67,16 +68,16 @@ def _question_nesting(folder: Path, images: ImageSet) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/data/folders.ipynb #3d589c15
+# %% ../../nbs/data/folders.ipynb #9a896e4e
 TABLE_NAMES = ("metadata", "_classes", "labels")
 
 
 def _is_table(path: str | Path) -> bool:
-    return sets.suffix(str(path)) in sheets.SUFFIXES - {".txt", ".json"}
+    return walking.suffix(str(path)) in sheets.SUFFIXES - {".txt", ".json"}
 
 
 def _own_table(folder: Path) -> list[Path]:
-    tables = [Path(entry) for entry in sets.entries(folder) if _is_table(entry.name)]
+    tables = [Path(entry) for entry in walking.entries(folder) if _is_table(entry.name)]
     return [path for name in TABLE_NAMES for path in tables if folded(path.stem) == name][:1]
 
 
@@ -143,15 +144,17 @@ def _from_folder(folder: Path, paths: list[Path], split: str, options: TableOpti
         _question_nesting(folder, own)
     return own
 
-# %% ../../nbs/data/folders.ipynb #98566edd
+# %% ../../nbs/data/folders.ipynb #a1d5d9b8
 def _named_for(root: Path, split: str) -> list[Path]:
     """The plainest names come first."""
-    usable = [e for e in sets.entries(root) if sets.suffix(e.name) == ".npz" or _is_table(e.name)]
+    usable = [
+        e for e in walking.entries(root) if walking.suffix(e.name) == ".npz" or _is_table(e.name)
+    ]
     names = {path: split_in(path.stem) for path in map(Path, usable)}
     names |= {path: split_in(path.name) for path in _subfolders(root)}
     rests = {"", *(name.rest for name in names.values() if name.split not in (None, split))}
     found = [path for path, name in names.items() if name.split == split and name.rest in rests]
-    return sorted(found, key=lambda path: (folded(path.stem) not in sets.SPLITS, path.name))
+    return sorted(found, key=lambda path: (folded(path.stem) not in walking.SPLITS, path.name))
 
 
 def split_path(root: Path, split: str) -> Path | None:
@@ -167,7 +170,7 @@ def _is_a_class(train: Path) -> bool:
         return False
     splits = [path for split in ("val", "test") for path in _named_for(train.parent, split)]
     others = [path for path in _subfolders(train.parent) if path not in (train, *splits)]
-    return 2 * loose > len(sets.image_files(train)) and any(map(sets.image_files, others))
+    return 2 * loose > len(walking.image_files(train)) and any(map(walking.image_files, others))
 
 
 def _only_subfolder(folder: Path) -> Path | None:

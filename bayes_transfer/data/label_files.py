@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONES', 'BITS', 'split_column', 'has_split', 'stated_labels', 'from_table']
 
-# %% ../../nbs/data/label_files.ipynb #aea94607
+# %% ../../nbs/data/label_files.ipynb #b870dc2a
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -15,13 +15,13 @@ import numpy as np
 import pandas as pd
 
 from ..basics.checks import listing
-from . import sets
+from . import sets, walking
 from .columns import AUTO, TableOptions, meaning_labels, the_only
 from .sets import ImageSet, ReadAs, folded
 from .sheets import TOP, frame_sheet, sheets
 from .tables import Table, is_index, read_table
 
-# %% ../../nbs/data/label_files.ipynb #8d245611
+# %% ../../nbs/data/label_files.ipynb #f482f36a
 _SPLIT_HEADINGS = {"set", "subset", "partition", "dataset", "data set", "phase"}
 
 
@@ -31,16 +31,16 @@ def split_column(table: Table) -> str | None:
     found = table.options.chosen("split", headings, table.name)
     found += [heading for heading in headings if folded(heading) == "split"]
     vague = [heading for heading in headings if folded(heading) in _SPLIT_HEADINGS]
-    found += [h for h in vague if all(folded(c) in sets.SPLITS for c in table.cells[h].unique())]
+    found += [h for h in vague if all(folded(c) in walking.SPLITS for c in table.cells[h].unique())]
     return found[0] if found else None
 
 
 def _splits(table: Table) -> pd.Series:
     """Each row's split: from its cell, or else from the name of the table."""
     if (column := split_column(table)) is None:
-        own = sets.split_in(Path(table.name).stem).split
+        own = walking.split_in(Path(table.name).stem).split
         return pd.Series([own] * len(table.cells), table.cells.index, object)
-    names = {cell: sets.SPLITS.get(folded(cell), "") for cell in table.cells[column].unique()}
+    names = {cell: walking.SPLITS.get(folded(cell), "") for cell in table.cells[column].unique()}
     return table.cells[column].map(names)
 
 

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['MASK_WORDS', 'IMAGE_WORDS', 'Key', 'words', 'Matched', 'in_two_folders', 'among']
 
-# %% ../../nbs/data/mask_pairs.ipynb #a99549d7
+# %% ../../nbs/data/mask_pairs.ipynb #daed947b
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .sets import folded, image_files
+from .sets import folded
+from .walking import image_files
 
 # %% ../../nbs/data/mask_pairs.ipynb #c11a778a
 MASK_WORDS = set(

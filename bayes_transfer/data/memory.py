@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_pixels', 'from_memory']
 
-# %% ../../nbs/data/memory.ipynb #871728cf
+# %% ../../nbs/data/memory.ipynb #81ab08a7
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
@@ -20,7 +20,7 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from ..basics.checks import listing
-from . import sets
+from . import sets, walking
 from .columns import AUTO, TableOptions, meaning_labels, means_file, the_only
 from .label_files import from_table
 from .pictures import Picture
@@ -90,7 +90,7 @@ def _named(images: ImageSet, dataset: Any, labels: list[Any], key: str | None) -
         order += own
     return replace(sets.joined(parts).subset(np.argsort(order)), name=images.name)
 
-# %% ../../nbs/data/memory.ipynb #0b3f1a39
+# %% ../../nbs/data/memory.ipynb #b9412b17
 @dataclass(frozen=True)
 class _Column:
     """One key of a Dataset of dicts."""
@@ -117,7 +117,7 @@ def has_pixels(frame: pd.DataFrame) -> bool:
 
 def _image_key(name: str, item: Mapping[str, Any], options: TableOptions) -> str:
     keys = [key for key, value in item.items() if _holds_pixels(value)]
-    keys = keys or [key for key, value in item.items() if sets.is_image(str(value))]
+    keys = keys or [key for key, value in item.items() if walking.is_image(str(value))]
     keys = options.chosen("file", list(item), name) or list(filter(means_file, keys)) or keys
     if not keys:
         raise ValueError(f"The dicts of {name} hold no image, only {listing(item)}. Add 'image'.")

@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'split_path', 'download', 'pets_list', 'is_name', 'open_images', 'open_with',
            'has_validation']
 
-# %% ../../nbs/data/named.ipynb #692ac868
+# %% ../../nbs/data/named.ipynb #490b1bf2
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ from scipy.io import loadmat
 from torchvision import datasets
 
 from ..basics.checks import one_of
-from . import folders, memory, sets, sheets
+from . import folders, memory, sets, sheets, walking
 from .columns import AUTO, TableOptions
 from .label_files import has_split
 from .sets import ImageSet
@@ -138,14 +138,16 @@ def is_name(data: Any) -> bool:
     """A bare word names a data set, unless a file or folder of that name is here."""
     return isinstance(data, str) and Path(data).name == data and not Path(data).exists()
 
-# %% ../../nbs/data/named.ipynb #10f5f656
+# %% ../../nbs/data/named.ipynb #cbcea05c
 def _is_several(data: Any) -> bool:
     """Whether it is a list of paths, and not only of image files."""
     if not isinstance(data, list | tuple) or not all(
         isinstance(p, str | os.PathLike) for p in data
     ):
         return False
-    others = [Path(p).expanduser() for p in data if sets.suffix(os.fspath(p)) not in sets.SUFFIXES]
+    others = [
+        Path(p).expanduser() for p in data if walking.suffix(os.fspath(p)) not in walking.SUFFIXES
+    ]
     return any(p.is_dir() or p.suffix.lower() in {".npz", *sheets.SUFFIXES} for p in others)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VOC_CLASSES', 'NAMED', 'Pairs', 'has_validation', 'open_masks', 'locate_images']
 
-# %% ../../nbs/data/named_masks.ipynb #3fc4230a
+# %% ../../nbs/data/named_masks.ipynb #c69518fa
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -28,7 +28,8 @@ from bayes_transfer.data.masks import (
 )
 from .named import download, is_name, pets_list
 from .pictures import Picture
-from .sets import SPLITS, ImageSet, Mask, image_files
+from .sets import ImageSet, Mask
+from .walking import SPLITS, image_files
 from ..storage.files import data_root
 
 # %% ../../nbs/data/named_masks.ipynb #9d66b273

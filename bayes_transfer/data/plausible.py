@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEGMENTATION', 'UNEVEN', 'question', 'imbalance']
 
-# %% ../../nbs/data/plausible.ipynb #c5ec18d9
+# %% ../../nbs/data/plausible.ipynb #df1272fe
 import re
 import warnings
 from collections import Counter
@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from ..basics.checks import listing
-from . import sets
-from .sets import MULTI_LABEL, REGRESSION, ImageSet, folded, split_in
+from . import walking
+from .sets import MULTI_LABEL, REGRESSION, ImageSet, folded
+from .walking import split_in
 
-# %% ../../nbs/data/plausible.ipynb #c6ac3caf
+# %% ../../nbs/data/plausible.ipynb #af87a889
 SEGMENTATION = "For images and their masks, pass task='segmentation' (--task segmentation)."
 _IMAGES = re.compile(r"(.*[ _-])?(jpeg)?(images?|imgs?)")
 _MASKS = re.compile(
@@ -44,7 +45,7 @@ def _masks(images: ImageSet) -> str | None:
     masks = [name for name in names if _MASKS.fullmatch(name)]
     if masks and any(map(_IMAGES.fullmatch, names)) and len(names) <= 2 * len(masks) + 1:
         raise ValueError(f"{images.name} has the classes {listing(images.classes)}. {SEGMENTATION}")
-    if all(sets.suffix(name) in sets.SUFFIXES for name in names):
+    if all(walking.suffix(name) in walking.SUFFIXES for name in names):
         raise ValueError(
             f"The labels of {images.name} are files, such as {images.classes[0]}. Choose another "
             "column with columns=. Masks are for task='segmentation', in images/ and masks/."

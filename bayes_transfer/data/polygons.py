@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BACKGROUND', 'LINE', 'COCO_KEYS', 'Shape', 'Outlines', 'class_names', 'read_outlines', 'splits_in']
 
-# %% ../../nbs/data/polygons.ipynb #d7508e5a
+# %% ../../nbs/data/polygons.ipynb #2acd9cdd
 import json
 import math
 import os
@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from ..basics.checks import library, listing
-from . import sets
+from . import walking
 from .finder import Finder
 from .masks import IGNORED, VOID_NAMES, Reading
 from .sets import folded
@@ -112,7 +112,7 @@ def class_names(outlines: Sequence[Outlines]) -> dict[int, str]:
     spelling = {folded(name): name for name in reversed(labels) if name != BACKGROUND}
     return dict(enumerate([BACKGROUND, *sorted(spelling.values())]))
 
-# %% ../../nbs/data/polygons.ipynb #6ca53b51
+# %% ../../nbs/data/polygons.ipynb #b3afe84f
 def _extent(annotation: Shape) -> float:
     box = annotation.get("bbox") or [0, 0, 0, 0]
     return float(annotation.get("area") or box[2] * box[3])
@@ -143,7 +143,7 @@ def _from_coco(path: Path, content: Mapping[str, Any], root: Path) -> list[Outli
 def _from_labelme(path: Path, content: Mapping[str, Any], finder: Finder) -> Outlines:
     """The image beside it wins, since files are often renamed after they were labelled."""
     given = str(content.get("imagePath", "")).replace("\\", "/")
-    beside = [path.with_suffix(end) for end in (Path(given).suffix, *sorted(sets.SUFFIXES))]
+    beside = [path.with_suffix(end) for end in (Path(given).suffix, *sorted(walking.SUFFIXES))]
     near = [file for file in (*beside, path.parent / given) if file != path and file.is_file()]
     image = near[0] if near else finder.paths([given.rpartition("/")[2]], [None], [""])[0]
     size = int(content["imageHeight"]), int(content["imageWidth"])
@@ -151,12 +151,15 @@ def _from_labelme(path: Path, content: Mapping[str, Any], finder: Finder) -> Out
 
 
 def _split_of(path: Path) -> str | None:
-    return sets.split_in(path.stem).split
+    return walking.split_in(path.stem).split
 
 
 def _contents(path: Path) -> dict[Path, dict[str, Any]]:
     """Each polygon file at or below `path`."""
-    found, paths = {}, map(Path, sets.walk(str(path))) if path.is_dir() else [path] * path.exists()
+    found, paths = (
+        {},
+        map(Path, walking.walk(str(path))) if path.is_dir() else [path] * path.exists(),
+    )
     for file in (each for each in paths if each.suffix.lower() == ".json"):
         try:
             content = json.loads(file.read_bytes())
@@ -166,7 +169,7 @@ def _contents(path: Path) -> dict[Path, dict[str, Any]]:
             found[file] = {key: value for key, value in content.items() if key != "imageData"}
     return found
 
-# %% ../../nbs/data/polygons.ipynb #b8c26e92
+# %% ../../nbs/data/polygons.ipynb #a381d4cb
 def read_outlines(path: Path, split: str) -> list[Outlines]:
     """From a COCO file, or a folder with polygon files. Empty if it has none for this split."""
     contents, root = _contents(path), path if path.is_dir() else path.parent
@@ -191,7 +194,7 @@ def read_outlines(path: Path, split: str) -> list[Outlines]:
     if twice := [image.name for image, n in Counter(each.image for each in found).items() if n > 1]:
         raise ValueError(f"{listing(twice)} are outlined twice in {path}. Give one polygon file.")
     is_labelme = path.is_dir() and any("shapes" in each for each in contents.values())
-    if is_labelme and (bare := set(sets.image_files(root)) - {each.image for each in found}):
+    if is_labelme and (bare := set(walking.image_files(root)) - {each.image for each in found}):
         warnings.warn(
             f"Left out {len(bare)} images with no LabelMe file "
             f"({listing(sorted(file.name for file in bare))}). If they show only background, save "

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Table', 'is_index', 'read_table']
 
-# %% ../../nbs/data/tables.ipynb #1fd66ae5
+# %% ../../nbs/data/tables.ipynb #f912ed8c
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 from ..basics.checks import listing
-from . import sets
+from . import walking
 from bayes_transfer.data.columns import (
     AUTO,
     ROLES,
@@ -27,7 +27,7 @@ from .finder import Finder
 from .sets import folded
 from .sheets import TOP, Grid, Row, Sheet, frame_sheet, sheets
 
-# %% ../../nbs/data/tables.ipynb #4f39e76a
+# %% ../../nbs/data/tables.ipynb #af99b3ca
 @dataclass(frozen=True, eq=False)
 class Table:
     name: str
@@ -39,7 +39,7 @@ class Table:
 
 
 def _has_suffix(cell: str) -> bool:
-    return sets.suffix(cell) in sets.SUFFIXES
+    return walking.suffix(cell) in walking.SUFFIXES
 
 
 def _names_image(cell: str, finder: Finder) -> bool:
