@@ -112,6 +112,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'bayes_transfer.cli._formatted': ('interface/cli.html#_formatted', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._found': ('interface/cli.html#_found', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._given': ('interface/cli.html#_given', 'bayes_transfer/cli.py'),
+                                    'bayes_transfer.cli._import_quickly': ('interface/cli.html#_import_quickly', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._inspect': ('interface/cli.html#_inspect', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._learn_prior': ('interface/cli.html#_learn_prior', 'bayes_transfer/cli.py'),
                                     'bayes_transfer.cli._model': ('interface/cli.html#_model', 'bayes_transfer/cli.py'),

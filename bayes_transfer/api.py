@@ -86,7 +86,7 @@ def _fit_once(fitter: Fitter, start: Backbone | None, out: PathLike | None, grou
         work.discard()
     return fitted
 
-# %% ../nbs/interface/api.ipynb #0f894cf9
+# %% ../nbs/interface/api.ipynb #94fad724
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -188,7 +188,7 @@ def fit(
     fitter = request.fitter(examples, start, int(seed), device, work)
     return model_of(_fit_once(fitter, start, out, groups))
 
-
+# %% ../nbs/interface/api.ipynb #6890c0b3
 def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = None) -> AnyModel:
     """Open a saved model on any device. Pass `backbone` only if it was a module of your own."""
     return model_of(read_model(Path(path).expanduser(), device, backbone))

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #b202de41
+# %% ../nbs/interface/cli.ipynb #844f40f0
+import gc
 import json
 import math
 import re
@@ -15,6 +16,7 @@ from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -256,7 +258,7 @@ class _Update(Action):
     def __call__(self, parser: Any, arguments: Namespace, values: Any, option: Any = None) -> None:
         setattr(arguments, self.dest, (getattr(arguments, self.dest) or {}) | values)
 
-# %% ../nbs/interface/cli.ipynb #fc3ecd13
+# %% ../nbs/interface/cli.ipynb #0eb8676f
 def _parser() -> ArgumentParser:
     parser = _Parser("bayes-transfer", description="Transfer learning with honest uncertainty.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {bt.__version__}")
@@ -297,7 +299,8 @@ def _parser() -> ArgumentParser:
     explain = command("explain", _explain, "draw why a model says what it does of one image")
     export = command("export", _export, "write one ONNX file, which onnxruntime runs alone")
     inspect = command("inspect", _inspect, "describe a model or a prior")
-    for add in (predict, evaluate, report, audit, update, prior, explain, export):
+    of_a_model = predict, evaluate, report, audit, update, prior, explain, export
+    for add in of_a_model:
         add("model", help="the folder that fit wrote")
     for add in (predict, suggest):
         add("data", nargs="+", help="a folder, a table, or image files")
@@ -353,25 +356,21 @@ def _parser() -> ArgumentParser:
     for add in (predict, evaluate, inspect, audit, suggest):
         add("--out", help="a file to write, in place of standard output")
         add("--format", choices=["csv", "json"])
-    for add in (
-        learn,
-        fit,
-        predict,
-        evaluate,
-        report,
-        audit,
-        suggest,
-        update,
-        prior,
-        explain,
-        export,
-    ):
+    for add in (learn, fit, suggest, *of_a_model):
         add("--device", default="auto", help="auto, cpu, cuda, ...")
     return parser
 
-# %% ../nbs/interface/cli.ipynb #a9665a55
+# %% ../nbs/interface/cli.ipynb #1973dd70
 def _one_line(message: object) -> str:
     return "; ".join(str(message).splitlines()).replace(":; ", ": ")
+
+
+def _import_quickly() -> None:
+    """Or the collector walks through torch's many objects as they are made, and again at exit."""
+    gc.disable()
+    import_module("bayes_transfer.api")
+    gc.freeze()
+    gc.enable()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -379,6 +378,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {_one_line(message)}")
+            if argv is None:  # then the process is ours
+                _import_quickly()
             text = arguments.run(arguments) or ""
         # A byte of a file name that is not UTF-8 is written as \udce9, which JSON reads back.
         text = text.encode(errors="backslashreplace").decode()

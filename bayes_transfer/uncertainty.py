@@ -6,16 +6,15 @@
 __all__ = ['Array', 'TINY', 'BINS', 'of_truth', 'nll', 'brier', 'bin_sums', 'ece', 'scores', 'tempered', 'fit_temperature',
            'conformal_threshold', 'RiskCoverage', 'risk_coverage', 'entropy', 'auroc']
 
-# %% ../nbs/06_uncertainty.ipynb #84dd7c97
+# %% ../nbs/06_uncertainty.ipynb #09de12c8
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import minimize_scalar
 from scipy.special import entr, log_softmax, softmax
-from sklearn.metrics import roc_auc_score
 
 from .basics.checks import number
 
@@ -92,7 +91,7 @@ def tempered(probs: Array, temperature: float) -> Array:
         out[rows] = softmax(np.log(probs[rows].clip(TINY)) / temperature, axis=1)
     return out
 
-# %% ../nbs/06_uncertainty.ipynb #6a692f86
+# %% ../nbs/06_uncertainty.ipynb #a240219e
 def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> float:
     """Between 0.2 and 20. With no mistakes to learn from, the best t would run off to 0.
 
@@ -107,7 +106,8 @@ def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> floa
     def loss(log_t: float) -> float:
         return -sum(of_piece(rows, math.exp(log_t)) for rows in _pieces(probs))
 
-    return math.exp(minimize_scalar(loss, bounds=np.log([0.2, 20]), method="bounded").x)
+    best = scipy.optimize.minimize_scalar(loss, bounds=np.log([0.2, 20]), method="bounded")
+    return math.exp(best.x)
 
 # %% ../nbs/06_uncertainty.ipynb #447859ac
 def conformal_threshold(truth_probs: Array, coverage: float) -> float:
@@ -144,7 +144,7 @@ def risk_coverage(confidence: Array, correct: Array) -> RiskCoverage:
     risk = np.cumsum(~correct[order]) / answered
     return RiskCoverage(ranked[last_of_tie], answered[last_of_tie] / len(order), risk[last_of_tie])
 
-# %% ../nbs/06_uncertainty.ipynb #1533a1ee
+# %% ../nbs/06_uncertainty.ipynb #3687f4b8
 def entropy(probs: Array) -> Array:
     """Of each row, in nats."""
     return np.concatenate([entr(probs[rows]).sum(1) for rows in _pieces(probs)])
@@ -152,5 +152,7 @@ def entropy(probs: Array) -> Array:
 
 def auroc(familiar: Array, unfamiliar: Array) -> float:
     """The chance that an unfamiliar image has a higher uncertainty than a familiar one."""
+    from sklearn.metrics import roc_auc_score  # too slow to load for a prediction
+
     is_new = np.repeat([0, 1], [len(familiar), len(unfamiliar)])
     return float(roc_auc_score(is_new, np.concatenate([familiar, unfamiliar])))

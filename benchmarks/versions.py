@@ -41,4 +41,5 @@ def python(package: Path, *arguments: object) -> str:
 def fitted(package: Path, folder: Path, **arguments: Any) -> dict[str, Any]:
     """Scores and times, from `folder`'s train/ and test/. The model is left in its model/."""
     script = Path(__file__).with_name("one_fit.py")
-    return dict(json.loads(python(package, script, folder, json.dumps(arguments))))
+    said = python(package, script, folder, json.dumps(arguments))
+    return dict(json.loads(said.splitlines()[-1]))  # the fit's own account comes first

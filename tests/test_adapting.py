@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer.data.named import open_images
 from bayes_transfer.default import adapting, posterior
 from bayes_transfer.fitters import by_heads
+from bayes_transfer.uncertainty import of_truth
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
 DIGITS = open_images("digits", "train")
@@ -38,10 +40,13 @@ def model():
 
 def test_it_beats_the_frozen_backbone_on_fresh_images(model):
     assert model.record["chosen"]["sampling"] == "kept"
-    assert model.evaluate(TEST)["nll"] < 0.95 * frozen(TRAIN).evaluate(TEST)["nll"]
-    assert model.record["chosen"]["estimates"]["model"]["images"] == 300 - len(
-        model._fit.stock.taught
+    ours, theirs = (
+        -np.log(of_truth(each.predict(TEST).probs, TEST.strata)) for each in (model, frozen(TRAIN))
     )
+    assert ours.mean() < 0.95 * theirs.mean()
+    assert stats.ttest_rel(ours, theirs, alternative="less").pvalue < 0.01
+    judged_on = model.record["chosen"]["estimates"]["model"]["images"]
+    assert judged_on == len(TRAIN) - len(model._fit.stock.taught)
 
 
 def test_no_update_holds_out_a_taught_image(model, tmp_path, monkeypatch):
@@ -57,12 +62,12 @@ def test_no_update_holds_out_a_taught_image(model, tmp_path, monkeypatch):
 
 def test_its_prior_brings_the_adapted_weights_from_site_to_site(model, tmp_path):
     wanted = model._fit.predictor.samples[0].backbone[0].weight
-    assert not torch.allclose(wanted, network()[0].weight, atol=4e-3)
+    moved = (wanted - network()[0].weight).norm()
     for site in (MORE.subset(np.arange(30)), MORE.subset(np.arange(30, 60))):
         model.prior().save(path := tmp_path / "prior.safetensors")
         model = bt.fit(site, prior=path, backbone=network(), **SMALL)
         assert model.record["chosen"]["head"] == "prior"
-        assert torch.allclose(model._fit.predictor.samples[0].backbone[0].weight, wanted, atol=1e-3)
+        assert (model._fit.predictor.samples[0].backbone[0].weight - wanted).norm() < moved / 20
 
 
 def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
@@ -72,9 +77,11 @@ def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
     monkeypatch.setattr(by_heads, "lead", lambda *_: (1, 0))
     adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL)
     ours, theirs = (m.audit().set_index("path").probability for m in (adapted, frozen(noisy)))
-    same = np.isclose(ours[theirs.index], theirs, atol=0).sum()
-    taught = len(adapted._fit.stock.taught)
-    assert 200 < taught <= same < taught + 10  # a few others may be as near to 1 in both
+    stock = adapted._fit.stock
+    taught = np.array(stock.names)[np.isin(stock.digests, list(stock.taught))]
+    others = theirs.index.difference(taught)
+    assert len(taught) > 200 and np.allclose(ours[taught], theirs[taught], atol=0)
+    assert not np.allclose(ours[others], theirs[others], atol=0.01)
 
 
 def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):

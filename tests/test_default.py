@@ -348,9 +348,8 @@ def test_the_short_cuts_of_prediction_change_nothing(name, block):
     backbone, pixels = open_backbone(timm.create_model(name)), 255 * torch.rand(2, 3, 160, 160)
     batchnorm.refresh(backbone.module, [torch.randn(4, 3, 160, 160)])
     quick = batchnorm.folded(plain := layers.Reader(backbone, True).eval())
-    assert (
-        sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in quick.modules()) <= 1
-    )  # a stem's
+    left = {k for k, layer in quick.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)}
+    assert left <= {"backbone.bn1"}  # it follows a stem of several layers, not a convolution
     assert "last" not in (found := quick.blocks(pixels, [block]))
     torch.testing.assert_close(found[block], plain.blocks(pixels)[block], atol=1e-4, rtol=0)
 

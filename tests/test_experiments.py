@@ -115,7 +115,7 @@ def test_the_segmentation_chapter_runs(resnet18, photos, tmp_path):
     for split in ("train", "test"):
         write_stripes(tmp_path / "stripes" / split)
     options = {"backbone": resnet18, "source": photos / "held", "methods": "sgd_init,bnn_learned"}
-    out = run_chapter("05_segmentation", tmp_path, dataset="stripes", **options)
+    out = run_chapter("05_segmentation", tmp_path, dataset="stripes", time_budget=1, **options)
     results = pd.read_csv(out / "results.csv")
     assert list(results.method) == ["sgd_init", "bnn_learned"] and results.miou.gt(0).all()
     assert pd.read_csv(out / "iou.csv").shape == (2, 5) and (out / "examples.png").exists()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -18,7 +19,7 @@ import bayes_transfer as bt
 from bayes_transfer.cli import main
 from bayes_transfer.data.pictures import Picture
 from bayes_transfer.models.evidence import evidence
-from bayes_transfer.shipping import export
+from bayes_transfer.shipping import export, int8, onnx_file
 from bayes_transfer.shipping.graphs import graph_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -86,6 +87,38 @@ def test_int8_is_kept_only_if_the_answers_survive(shift, newly_wrong, kept):
     misses = np.stack([np.arange(100) < 10, np.arange(100) < 10 + newly_wrong], 1).astype(float)
     measured = export.Measured(np.full(100, shift), misses, np.ones((100, 2)), np.ones((100, 2)))
     assert export._verdict(measured)["kept"] == kept
+
+
+class Tokens(torch.nn.Module):
+    """As a transformer with its head. Neither weight is square, so a stale shape would show."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head = torch.nn.Linear(3, 8), torch.nn.Linear(8, 2)
+
+    def forward(self, images):
+        return {"values": self.head(self.backbone(images.flatten(1, 2) / 255).relu().mean(1))}
+
+
+class Maps(Tokens):
+    def __init__(self):
+        super().__init__()
+        self.backbone = torch.nn.Conv2d(3, 8, 1)
+
+    def forward(self, images):
+        maps = self.backbone(images.permute(0, 3, 1, 2) / 255)
+        return {"values": self.head(maps.relu().mean((2, 3)))}
+
+
+@pytest.mark.parametrize("kind", [Tokens, Maps])
+def test_int8_rounds_the_backbones_weights_and_not_the_heads(kind):
+    torch.manual_seed(0)
+    image, exact = colour_images(1, 0)[0][0], onnx_file.traced(kind().eval())
+    wanted = onnx_file.Runner(exact)(image)["values"]
+    small = int8.quantised(exact, [Picture("", image)])
+    sizes = {(each.data_type, np.prod(each.dims)) for each in small.graph.initializer}
+    assert {(onnx.TensorProto.INT8, 3 * 8), (onnx.TensorProto.FLOAT, 8 * 2)} <= sizes
+    np.testing.assert_allclose(onnx_file.Runner(small)(image)["values"], wanted, atol=0.02)
 
 
 def patched(count, seed):

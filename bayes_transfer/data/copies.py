@@ -6,15 +6,14 @@
 __all__ = ['WHOLE', 'SIDE', 'NEIGHBOURS', 'LIMIT', 'GAP', 'FLOOR', 'digest_of', 'pixel_digests', 'among', 'Glance', 'glance',
            'glances', 'families', 'merged']
 
-# %% ../../nbs/data/copies.ipynb #afa750b6
+# %% ../../nbs/data/copies.ipynb #078ca53f
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
 from PIL import Image
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -114,13 +113,13 @@ def _near_pairs(seen: Sequence[Glance]) -> Indices:
     pairs = torch.stack([rows, others[rows, ranks]]).numpy()
     return pairs[:, np.isin(pairs[0] * len(seen) + pairs[1], pairs[1] * len(seen) + pairs[0])]
 
-# %% ../../nbs/data/copies.ipynb #7c20d10b
+# %% ../../nbs/data/copies.ipynb #a1d6bd9a
 def _connected(pairs: Indices, count: int) -> Indices:
     # SciPy 1.11 gives nonsense for 64-bit indices.
-    graph = coo_array(
+    graph = scipy.sparse.coo_array(
         (np.ones(pairs.shape[1]), tuple(pairs.astype(np.int32))), shape=(count, count)
     )
-    return np.asarray(connected_components(graph, directed=False)[1], np.int64)
+    return np.asarray(scipy.sparse.csgraph.connected_components(graph, directed=False)[1], np.int64)
 
 
 def _with_first(keys: Sequence[str] | Indices) -> Indices:

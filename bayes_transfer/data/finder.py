@@ -17,7 +17,7 @@ from ..basics.checks import listing
 from . import walking
 from .sets import folded
 
-# %% ../../nbs/data/finder.ipynb #8e38d01c
+# %% ../../nbs/data/finder.ipynb #e82594db
 Matches = tuple[str, ...]
 
 
@@ -34,7 +34,7 @@ def _names_in(folder: str) -> set[str]:
     except (OSError, ValueError):
         return set()
 
-
+# %% ../../nbs/data/finder.ipynb #fe592401
 class Finder:
     """Without a folder, cells are paths and nothing is searched."""
 

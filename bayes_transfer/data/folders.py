@@ -68,7 +68,7 @@ def _question_nesting(folder: Path, images: ImageSet) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/data/folders.ipynb #9a896e4e
+# %% ../../nbs/data/folders.ipynb #590bbf4d
 TABLE_NAMES = ("metadata", "_classes", "labels")
 
 
@@ -98,7 +98,7 @@ def _listed(folder: Path, tables: list[Table], split: str, labelled: bool) -> Im
         return images.subset(np.flatnonzero(inside))
     return images
 
-
+# %% ../../nbs/data/folders.ipynb #baebdd19
 def _merged(folder: Path, own: ImageSet, listed: ImageSet, by_split: bool) -> ImageSet:
     position = {name: i for i, name in enumerate(listed.names)}
     rows = np.array([position.get(name, -1) for name in own.names], np.int64)

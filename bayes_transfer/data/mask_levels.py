@@ -5,27 +5,28 @@
 # %% auto #0
 __all__ = ['NOISE', 'WIDE', 'apart', 'are_blurred', 'find_levels', 'snapped']
 
-# %% ../../nbs/data/mask_levels.ipynb #5ba18402
+# %% ../../nbs/data/mask_levels.ipynb #fc509da1
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
-from scipy.ndimage import maximum_filter, minimum_filter
-from scipy.spatial.distance import cdist
 
 from .mask_codes import Codes, code_of, colours_of
 
-# %% ../../nbs/data/mask_levels.ipynb #171dda0b
+# %% ../../nbs/data/mask_levels.ipynb #d3fed6ef
 NOISE = 12  # how far compression moves the values inside an area, out of 255
 WIDE = 9  # more than one of JPEG's blocks, which can be even by accident
 
 
 def apart(codes: Any, others: Any) -> NDArray[np.float64]:
     """The largest difference in any channel, for each pair."""
-    return np.asarray(cdist(colours_of(codes), colours_of(others), "chebyshev"))
+    return np.asarray(
+        scipy.spatial.distance.cdist(colours_of(codes), colours_of(others), "chebyshev")
+    )
 
 
 def _tally(codes: Codes) -> dict[int, int]:
@@ -36,14 +37,14 @@ def _tally(codes: Codes) -> dict[int, int]:
 def _range(values: NDArray[Any], size: int = 3) -> NDArray[Any]:
     """Of the square around each pixel."""
     square = (size, size, 1)[: values.ndim]
-    return np.asarray(maximum_filter(values, square) - minimum_filter(values, square))
+    return np.asarray(scipy.ndimage.morphological_gradient(values, square))
 
-# %% ../../nbs/data/mask_levels.ipynb #a6d48408
+# %% ../../nbs/data/mask_levels.ipynb #e71eb545
 def are_blurred(masks: Iterable[Codes]) -> bool:
     total: Counter[int] = Counter()
     mixed: Counter[int] = Counter()
     for codes in masks:
-        low, high = minimum_filter(codes, 3), maximum_filter(codes, 3)
+        low, high = scipy.ndimage.minimum_filter(codes, 3), scipy.ndimage.maximum_filter(codes, 3)
         shifted = sliding_window_view(np.pad(codes, 1, "edge"), codes.shape)
         third = np.any([(s != low) & (s != high) for row in shifted for s in row], axis=0)
         total.update(_tally(codes))
@@ -89,10 +90,11 @@ def find_levels(masks: Iterable[Codes]) -> list[int]:
     explained = (distance <= NOISE) @ list(total.values()) / total.total()
     return sorted({*map(_rounded, levels)}) if len(levels) > 1 and explained > 0.7 else []
 
-# %% ../../nbs/data/mask_levels.ipynb #d4958ed3
+# %% ../../nbs/data/mask_levels.ipynb #e210424d
 def snapped(codes: Codes, levels: Sequence[int]) -> Codes:
     values, index = np.unique(codes, return_inverse=True)
-    index, distance = index.reshape(codes.shape), cdist(colours_of(values), colours_of(levels))
+    index = index.reshape(codes.shape)
+    distance = scipy.spatial.distance.cdist(colours_of(values), colours_of(levels))
     nearest, close = distance.argmin(1)[index], (apart(values, levels).min(1) <= 2 * NOISE)[index]
     area = np.where(close & (_range(nearest) == 0), nearest, len(levels)).astype(np.int16)
     edge = area == len(levels)

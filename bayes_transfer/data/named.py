@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'split_path', 'download', 'pets_list', 'is_name', 'open_images', 'open_with',
            'has_validation']
 
-# %% ../../nbs/data/named.ipynb #490b1bf2
+# %% ../../nbs/data/named.ipynb #34b4f0e8
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from urllib.request import urlopen
 
 import numpy as np
 import pandas as pd
-from scipy.io import loadmat
+import scipy
 from torchvision import datasets
 
 from ..basics.checks import one_of
@@ -28,7 +28,7 @@ from .label_files import has_split
 from .sets import ImageSet
 from ..storage.files import atomic, data_root
 
-# %% ../../nbs/data/named.ipynb #092311f4
+# %% ../../nbs/data/named.ipynb #000c28f7
 def download(name: str, fetch: Callable[..., Any], **options: Any) -> Any:
     """Call a torchvision data set, turning any failure into advice."""
     before = socket.getdefaulttimeout()
@@ -71,10 +71,11 @@ def _flowers(split: str) -> ImageSet:
     root = data_root() / "flowers-102"
     if not (root / "setid.mat").exists():
         download("flowers", datasets.Flowers102)
-    ids = loadmat(root / "setid.mat")[{"train": "trnid", "val": "valid", "test": "tstid"}[split]][0]
+    key = {"train": "trnid", "val": "valid", "test": "tstid"}[split]
+    ids = scipy.io.loadmat(root / "setid.mat")[key][0]
     if split == "test" and (root / "test_subset.txt").exists():  # a sample lists the files it has
         ids = np.loadtxt(root / "test_subset.txt", dtype=np.int64)
-    labels = loadmat(root / "imagelabels.mat")["labels"][0][ids - 1] - 1
+    labels = scipy.io.loadmat(root / "imagelabels.mat")["labels"][0][ids - 1] - 1
     files = [root / "jpg" / f"image_{i:05d}.jpg" for i in ids]
     return sets.from_arrays("flowers", files, labels, datasets.Flowers102.classes)
 

@@ -231,7 +231,7 @@ def _refuse_blanks(name: str, pictures: Sequence[Picture], labels: NDArray[Any])
         )
         raise ValueError(f"{name} has no label for {names}{shown}. Label or remove them.")
 
-# %% ../../nbs/data/sets.ipynb #695f1403
+# %% ../../nbs/data/sets.ipynb #19b04b54
 def labelled(
     name: str,
     pictures: Sequence[Picture],
@@ -273,7 +273,7 @@ def as_given(
         cells = pd.DataFrame({"label": pd.Series(rows, dtype=object)})
     return ImageSet(name, pictures, cells=cells, read_as=ReadAs(rows=len(rows), label=list(cells)))
 
-
+# %% ../../nbs/data/sets.ipynb #b57067c2
 def from_arrays(
     name: str, images: Iterable[Any], labels: Any = None, classes: Any = None, raw: bool = False
 ) -> ImageSet:

@@ -60,7 +60,7 @@ def mask_strata(labels: Array) -> Indices:
         np.stack([np.bincount(row, minlength=IGNORED + 1)[:IGNORED] > 0 for row in labels])
     )
 
-# %% ../../nbs/default/pixel_posterior.ipynb #6d46d116
+# %% ../../nbs/default/pixel_posterior.ipynb #ef9983e8
 def laplaces(prior: HeadPrior, places: Sequence[int]) -> list[Laplace]:
     mean, rows, curvature = (
         prior._tensors[f"hidden{end}"].float() for end in ("", "_rows", "_curvature")
@@ -77,7 +77,7 @@ class Entrant(NamedTuple):
     prior: Sequence[Laplace] = ()
     scale: float | None = None
 
-
+# %% ../../nbs/default/pixel_posterior.ipynb #da718e80
 @dataclass(frozen=True)
 class PixelContest:
     classes: int
@@ -161,7 +161,7 @@ class PixelContest:
         net.load_state_dict(tensors | reader.fine.state_dict(prefix="fine."), strict=False)
         return Predictor([net], hardware, Calibration(temperature), spread=spread)
 
-
+# %% ../../nbs/default/pixel_posterior.ipynb #4f1fe315
 def _leads(entrant: Entrant, rival: Entrant) -> bool:
     """Clearly, in the held-out NLL, which is steadier than the mIoU."""
     ours, theirs = entrant.judged, rival.judged

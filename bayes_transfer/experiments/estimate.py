@@ -63,7 +63,7 @@ def _chains(variant: Variant, preset: Preset, searches: bool) -> set[tuple[objec
 def count_runs(variants: Sequence[Variant], preset: Preset, searches: bool = True) -> int:
     return len({run for variant in variants for run in _chains(variant, preset, searches)})
 
-# %% ../../nbs/experiments/estimate.ipynb #e0489e84
+# %% ../../nbs/experiments/estimate.ipynb #81fb440b
 class Cost(NamedTuple):
     seconds: float  # of a training step
     bytes: int  # of one set of weights
@@ -92,7 +92,7 @@ def _trial(architecture: str, task: str, size: int, batch: int, device: str) -> 
     seconds = min(times) * batch / count * (size / side) ** 2
     return Cost(seconds, sum(weight.nbytes for weight in net.parameters()))
 
-
+# %% ../../nbs/experiments/estimate.ipynb #acbfea5c
 TEST_IMAGES = {"cifar10": 10_000, "cifar100": 10_000, "flowers": 6149, "pets": 3669}
 TEST_IMAGES |= {"voc": 1449, "cityscapes": 1800}  # for Cityscapes, in crops of the same area
 

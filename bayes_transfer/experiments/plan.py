@@ -24,7 +24,7 @@ from ..recipes.methods import METHODS
 from ..tasks.examples import TASKS
 from ..tasks.task import SampledTask, sampled
 
-# %% ../../nbs/experiments/plan.ipynb #1e6c3951
+# %% ../../nbs/experiments/plan.ipynb #3529ea2e
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
 CLASSES |= {"voc": 21, "cityscapes": 19}
 FOUR = ("cifar10", "pets", "flowers", "cifar100")
@@ -53,7 +53,7 @@ def _absolute(value: Any) -> Any:
     )
     return str(Path(value).resolve()) if local else value
 
-
+# %% ../../nbs/experiments/plan.ipynb #e023df60
 @dataclass(frozen=True)
 class Plan:
     """The parameters of the paper's notebook. `None` takes the preset's value."""

@@ -91,13 +91,13 @@ def _advice(stock: Stock, strange: Array) -> list[str]:
     )
     return [advice] * bool(reasons)
 
-# %% ../../nbs/fitters/by_update.ipynb #47de94a5
+# %% ../../nbs/fitters/by_update.ipynb #1f176abf
 def backbone_of(fit: Fit) -> Backbone:
     net = fit.predictor.samples[0]
     module = copy.deepcopy(net.backbone).cpu().requires_grad_(True)
     return Backbone(fit.backbone, module, copy.deepcopy(getattr(net, "source", None)))
 
-
+# %% ../../nbs/fitters/by_update.ipynb #8ec451ab
 @dataclass
 class Update:
     """`images` have the model's classes, and perhaps more."""

@@ -5,21 +5,19 @@
 # %% auto #0
 __all__ = ['PENALTIES', 'FALLBACK_PENALTY', 'fit_head', 'choose_precision']
 
-# %% ../../nbs/inference/probe.ipynb #0fc5ba9d
+# %% ../../nbs/inference/probe.ipynb #22d6f5ad
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..basics.splits import Indices, Split
 
-# %% ../../nbs/inference/probe.ipynb #be0e34e0
+# %% ../../nbs/inference/probe.ipynb #32839ccb
 # Prior precisions for the head, in units of the features' total variance.
 PENALTIES = tuple(np.logspace(0, -4, 9))
 FALLBACK_PENALTY = 3e-3
@@ -27,6 +25,9 @@ FALLBACK_PENALTY = 3e-3
 
 def fit_head(features: Tensor, labels: Indices, classes: int, precision: float) -> nn.Linear:
     """The MAP head under N(0, 1/precision). A class with no images gets a low bias."""
+    from sklearn.exceptions import ConvergenceWarning  # too slow to load for a prediction
+    from sklearn.linear_model import LogisticRegression
+
     centre, present = features.mean(0), np.unique(labels).tolist()
     weight, bias = torch.zeros(len(present), len(centre)), torch.zeros(len(present))
     if len(present) > 1:

@@ -69,7 +69,7 @@ def view_batches(pictures: Sequence[Picture], size: int, views: Sequence[View]) 
     while some := list(islice(remaining, 32)):
         yield torch.stack([as_tensor([view.of(each, size) for view in views]) for each in some])
 
-# %% ../../nbs/networks/layers.ipynb #423790e2
+# %% ../../nbs/networks/layers.ipynb #cb8d29f7
 STAGES = 4
 PLAIN = "plain"  # the last layer as it is, for the probe
 
@@ -105,7 +105,7 @@ def _quarters(stage: Tensor) -> Tensor:
     halves = [(slice((side + 1) // 2), slice(side // 2, None)) for side in stage.shape[2:]]
     return torch.cat([stage[:, :, y, x].mean((2, 3)) for y in halves[0] for x in halves[1]], 1)
 
-
+# %% ../../nbs/networks/layers.ipynb #041fcd4f
 def rooted(values: Tensor) -> Tensor:
     unit = F.normalize(values.float())
     return F.normalize(unit / (unit.abs() + 1e-3).sqrt())  # the 1e-3 bounds the slope at 0
@@ -126,7 +126,7 @@ def _of_stages(stages: Sequence[Tensor]) -> dict[str, Tensor]:
         found[f"grid{number}"] = rooted(_quarters(stage))
     return found
 
-
+# %% ../../nbs/networks/layers.ipynb #253aeef5
 class Reader(Network):
     """Gives every block of features, by name."""
 
@@ -160,7 +160,7 @@ class Reader(Network):
         found, views = self._blocks(pixels.flatten(0, 1), names), pixels.shape[1]
         return over_views([{k: v[i::views] for k, v in found.items()} for i in range(views)])
 
-
+# %% ../../nbs/networks/layers.ipynb #d9976270
 def has_stages(backbone: Backbone, size: int) -> bool:
     """By trial: timm's families differ, and reading the stages must not change the last layer."""
     pixels = 255 * torch.rand(1, 3, size, size, generator=torch.Generator())

@@ -51,7 +51,7 @@ figure { display: inline-block; width: 112px; margin: 0 8px 10px 0; vertical-ali
 </html>
 """
 
-# %% ../../nbs/reports/html.ipynb #bda4466b
+# %% ../../nbs/reports/html.ipynb #605a5976
 Rows = list[tuple[str, ...]]
 SHOWN = 14  # pictures in a gallery
 
@@ -76,7 +76,7 @@ def embedded(picture: Figure | Array) -> str:
         Image.fromarray(picture).save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-
+# %% ../../nbs/reports/html.ipynb #0be086ab
 def gallery(
     title: str,
     images: ImageSet,
