@@ -11,11 +11,12 @@ import pandas as pd
 
 import bayes_transfer as bt
 from bayes_transfer.default.ladder import SHORT_LIST
+from bayes_transfer.networks.backbones import DEFAULT
 from bayes_transfer.reports.tables import markdown
 from benchmarks.domains import record_once, sample
 
 FOLDER, SET, EACH, SIZE = Path("outputs/exports"), "trash", 15, 154
-NAMES = {Path(backbone).name: backbone for backbone in SHORT_LIST}
+NAMES = {Path(backbone).name: backbone for backbone in (DEFAULT, *SHORT_LIST)}
 
 
 def run(backbone: str) -> dict[str, Any]:

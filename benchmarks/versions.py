@@ -32,8 +32,8 @@ def as_folders(images: ImageSet, root: Path) -> Path:
 
 
 def python(package: Path, *arguments: object) -> str:
-    """With the `bayes_transfer` that lies in the folder `package`."""
-    settings = os.environ | {"PYTHONPATH": str(package)}
+    """With the `bayes_transfer` that lies in the folder `package`, compiled as if installed."""
+    settings = os.environ | {"PYTHONPATH": str(package), "PYTHONDONTWRITEBYTECODE": ""}
     command = [sys.executable, "-P", *map(str, arguments)]
     return subprocess.check_output(command, env=settings, text=True, stderr=subprocess.DEVNULL)
 

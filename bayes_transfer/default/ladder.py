@@ -16,8 +16,8 @@ from .screen import FLOOR, Screen
 from ..networks import batchnorm, dinov2
 from ..networks.backbones import DEFAULT, Backbone, open_backbone
 
-# %% ../../nbs/default/ladder.ipynb #0523aebc
-SHORT_LIST = (DEFAULT, "resnet50.a1_in1k", dinov2.NAME)
+# %% ../../nbs/default/ladder.ipynb #b3125ba8
+SHORT_LIST = ("resnet50.a1_in1k", dinov2.NAME)
 SIZES, LARGE = (56, 112, 154, 224), 336
 
 
@@ -100,7 +100,7 @@ class Ladder:
         budget.settle(f"sizing {[str(f) for f in first]}")
         return first
 
-# %% ../../nbs/default/ladder.ipynb #22fb16aa
+# %% ../../nbs/default/ladder.ipynb #37c0f5e2
 def _warn_if_short(screen: Screen, cheapest: Features) -> None:
     prices, budget = screen.prices, screen.prices.budget
     least = budget.spent + prices.screening(cheapest) + prices.finishing(cheapest, 1)
@@ -125,7 +125,8 @@ def choose(ladder: Ladder, given: Backbone | None, size: int | None) -> Features
     screen = ladder.screen
     first = ladder.foot([given] if given else short_list(), size, ladder.side <= SIZES[0])
     if not (first and screen.affords(first[0])):
-        first = ladder.foot([f.backbone for f in first] or [open_backbone(DEFAULT)], size, True)
+        light = [] if given else [open_backbone(DEFAULT)]
+        first = ladder.foot([*light, *(f.backbone for f in first)], size, True)
     _warn_if_short(screen, first[0])
     if not screen.prices.screen_splits:
         return screen.in_time(_unjudged(ladder, first, size))
