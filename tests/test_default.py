@@ -189,6 +189,7 @@ def offline(monkeypatch):
         return backbone
 
     monkeypatch.setattr(ladder, "SHORT_LIST", ("blind", "absent", "sighted"))
+    monkeypatch.setattr(ladder, "DEFAULT", "blind")
     monkeypatch.setattr(ladder, "SIZES", (8, 16, 24))
     monkeypatch.setattr(ladder, "open_backbone", fetch)
 
@@ -221,6 +222,7 @@ def test_more_pixels_and_views_are_taken_only_where_they_pay(
         return (1 - gain) ** (len(views) + (f.recipe.image_size > 16))
 
     monkeypatch.setattr(screen.Screen, "_nll", nll)
+    monkeypatch.setattr(screen, "DOUBLING", 10 * budget.operations(open_backbone(TinyNet()), 16))
     model = bt.fit(photos / "train")
     assert (model.record["chosen"]["image_size"], len(model._fit.stock.views)) == (size, views)
 

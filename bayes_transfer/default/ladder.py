@@ -41,9 +41,9 @@ def sizes_for(backbone: Backbone) -> list[int]:
     own = getattr(backbone.module, "pretrained_cfg", {}).get("input_size", SIZES)[-1]
     return [size for size in SIZES if _takes(backbone, size)] or [own]
 
-# %% ../../nbs/default/ladder.ipynb #9376f388
+# %% ../../nbs/default/ladder.ipynb #09f35b11
 HOPELESS = 0.2  # how far behind the best of its size, as a share of that NLL
-STEEP = 0.88  # a step's result, over that of the size below
+STEEP = 0.8  # a step's result, over that of the size below
 
 
 @dataclass
