@@ -6,23 +6,23 @@ weights downloaded already, and a clone with its history.
 
 import json
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
-import torch
 
 import bayes_transfer as bt
 from bayes_transfer.basics.checks import one_of
 from bayes_transfer.basics.process import keep_freed_memory
-from bayes_transfer.data.named import open_images
 from bayes_transfer.networks.layers import Layered
 from bayes_transfer.reports.tables import markdown
 from benchmarks import versions
-from benchmarks.common import in_turns, seconds
+from benchmarks.common import seconds
 from benchmarks.domains import evenly, record_once, sample
 
 FOLDER, IMAGES, TESTED = Path("outputs/default"), 90, 96
@@ -30,17 +30,17 @@ SETS = ("beans", "blood", "signs", "textures", "trash", "ultrasound")
 
 
 def _share(folder: Path) -> float:
-    """Of a prediction from files, the part that the backbone takes on pixels that are ready."""
-    model, test = bt.load(folder / "model"), evenly(open_images(folder / "test"), 32)
-    assert isinstance(net := model._fit.predictor.quick, Layered)
-    (pixels,) = net.views(test.pictures, model._fit.recipe)
+    """Of a prediction from files, the part that is spent in the backbone."""
+    model, real, inside = bt.load(folder / "model", device="cpu"), Layered.blocks, []
 
-    def backbone() -> None:
-        with torch.no_grad(), model._fit.predictor.hardware.autocast():
-            net.blocks(pixels.to(model._fit.predictor.hardware.device), net.layout.widths)
+    def timed(*arguments: Any) -> Any:
+        start, found = time.perf_counter(), real(*arguments)
+        inside.append(time.perf_counter() - start)
+        return found
 
-    times = in_turns({"backbone": backbone, "whole": partial(model.predict, test)}, 1)
-    return times["backbone"] / times["whole"]
+    with patch.object(Layered, "blocks", timed):
+        whole = seconds(partial(model.predict, sorted(folder.glob("test/*/*"))))
+    return sum(inside) / whole
 
 
 def _timed(package: Path, folder: Path) -> dict[str, Any]:
