@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FEWEST_TO_JUDGE', 'NOTHING_LEFT', 'FEWEST_EPOCHS', 'USUAL_EPOCHS', 'MOST_EPOCHS', 'CHEAP', 'STEP', 'GENTLE_STEP',
-           'USUAL_LOSS', 'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'steps_for', 'margin', 'Adapting', 'adapted']
+           'USUAL_LOSS', 'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'steps_for', 'wins', 'Adapting', 'adapted']
 
-# %% ../../nbs/default/adapting.ipynb #dd2a5abf
+# %% ../../nbs/default/adapting.ipynb #30a4b87d
 import copy
 import math
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ import torch
 
 from ..data.batches import Batches
 from .features import Features
+from .posterior import MATERIAL
 from .prices import Prices
 from .readout import Readout
 from ..networks import batchnorm
@@ -30,7 +31,7 @@ from ..training.problem import Problem
 from ..training.records import Chosen
 from ..training.scales import LEARNERS, ScaleLearner
 
-# %% ../../nbs/default/adapting.ipynb #ee2b8863
+# %% ../../nbs/default/adapting.ipynb #abe939c1
 FEWEST_TO_JUDGE, NOTHING_LEFT = 40, 0.05  # held-out images; an NLL
 FEWEST_EPOCHS, USUAL_EPOCHS, MOST_EPOCHS = 4, 8, 24
 CHEAP = 0.25  # seconds an image
@@ -53,9 +54,9 @@ def steps_for(f: Features, prices: Prices, nll: float, asked: bool) -> int | str
     return f"it needs time_budget={budget.needed_for(least * step + rest):.0f} or so"
 
 
-def margin(held_out: int) -> float:
-    """The standard errors by which it must lead. With many images it is the favourite."""
-    return 0.5 if held_out >= FEWEST_TO_JUDGE else 2
+def wins(gain: float, error: float, held_out: int) -> bool:
+    """Whether a gain in the NLL is enough. With many images, adapting is the favourite."""
+    return gain > max((0.5 if held_out >= FEWEST_TO_JUDGE else 2) * error, MATERIAL)
 
 # %% ../../nbs/default/adapting.ipynb #2cc7f863
 # How far a weight moves in a step, at first. A transformer, which has no BatchNorm, bears less.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_recipe', 'Settled', 'DefaultFitter', 'HeadFitter']
 
-# %% ../../nbs/fitters/by_heads.ipynb #89c9b0cc
+# %% ../../nbs/fitters/by_heads.ipynb #0394e127
 import math
 import time
 import warnings
@@ -27,7 +27,7 @@ from ..default.features import Blocks, Features
 from ..default.head_prior import HeadPrior, backbone_for
 from ..default.ladder import Ladder, choose, sizes_for
 from ..default.opinions import opinions
-from ..default.posterior import MATERIAL, MOST_NUMBERS, Contest, worth_keeping
+from ..default.posterior import MOST_NUMBERS, Contest, worth_keeping
 from ..default.prices import Prices
 from ..default.readout import Readout
 from ..default.screen import Screen, sample
@@ -123,7 +123,7 @@ class DefaultFitter(Fitter):
         prior, task, classes = self.prior, self.examples.task, self.examples.train.classes
         return prior if isinstance(prior, HeadPrior) and has_a_use(prior, task, classes) else None
 
-# %% ../../nbs/fitters/by_heads.ipynb #55c75a5f
+# %% ../../nbs/fitters/by_heads.ipynb #af33eddb
 class HeadFitter(DefaultFitter):
     @property
     def _insists(self) -> bool:
@@ -243,7 +243,7 @@ class HeadFitter(DefaultFitter):
             settled.readout.heads.held_out, readout.heads.held_out[:1], truth, task.likelihood
         )
         log.info(f"  adapted: NLL {-gain:+.3f} ± {error:.3f} against the frozen backbone")
-        if not gain > max(adapting.margin(len(truth)) * error, MATERIAL):
+        if not adapting.wins(gain, error, len(truth)):
             return "did not beat the head alone"
         settled.chosen.update(how)
         return settled
