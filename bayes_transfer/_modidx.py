@@ -2817,6 +2817,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                        'bayes_transfer/shipping/graphs.py'),
                                                 'bayes_transfer.shipping.graphs.PixelGraph': ( 'shipping/graphs.html#pixelgraph',
                                                                                                'bayes_transfer/shipping/graphs.py'),
+                                                'bayes_transfer.shipping.graphs.PixelGraph.__init__': ( 'shipping/graphs.html#pixelgraph.__init__',
+                                                                                                        'bayes_transfer/shipping/graphs.py'),
                                                 'bayes_transfer.shipping.graphs.PixelGraph.outputs': ( 'shipping/graphs.html#pixelgraph.outputs',
                                                                                                        'bayes_transfer/shipping/graphs.py'),
                                                 'bayes_transfer.shipping.graphs.graph_of': ( 'shipping/graphs.html#graph_of',

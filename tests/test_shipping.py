@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import timm
 import torch
 from helpers import TinyNet, colour_images, head_examples, stripes
 from PIL import Image
@@ -18,6 +19,7 @@ from PIL import Image
 import bayes_transfer as bt
 from bayes_transfer.cli import main
 from bayes_transfer.data.pictures import Picture
+from bayes_transfer.fitters import by_pixels
 from bayes_transfer.models.evidence import evidence
 from bayes_transfer.shipping import export, int8, onnx_file
 from bayes_transfer.shipping.graphs import graph_of
@@ -68,7 +70,12 @@ def test_masks_are_exported_and_a_file_that_differs_is_not_written(
     small_timm, tmp_path, monkeypatch
 ):
     data, path = head_examples(tmp_path)["segmentation"], tmp_path / "m.onnx"
-    model = bt.fit(data, task="segmentation", backbone=small_timm, image_size=32, **EXACT)
+    monkeypatch.setattr(by_pixels, "DEFAULT", small_timm)
+    torch.manual_seed(0)
+    like_dinov2 = timm.create_model(
+        "test_vit", depth=3, dynamic_img_size=True, dynamic_img_pad=True
+    )
+    model = bt.fit(data, task="segmentation", backbone=like_dinov2, image_size=32, **EXACT)
     traced = export.traced(graph_of(model._fit))
     monkeypatch.setattr(export, "traced", lambda _: traced)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="differs from predict"):

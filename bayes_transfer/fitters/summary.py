@@ -52,7 +52,7 @@ def summary(title: str, chosen: Chosen, uneven: bool = False) -> str:
             lines["balanced error"] = f"{estimates['model']['mean_class_error']:.1%}"
     return "\n".join([title, *(f"  {name}: {text}" for name, text in lines.items())])
 
-# %% ../../nbs/fitters/summary.ipynb #037925aa
+# %% ../../nbs/fitters/summary.ipynb #0a9f5b45
 def warn_unused(why: str) -> None:
     warnings.warn(f"The prior went unused: {why}. The model is fitted without it.", stacklevel=5)
 
@@ -66,5 +66,5 @@ def has_a_use(prior: HeadPrior, task: Task, classes: Sequence[str]) -> bool:
     if new := [name for name, place in zip(classes, places, strict=True) if place < 0]:
         log.info(f"  The prior knows nothing of {listing(new)}")
     if absent := [name for place, name in enumerate(prior.classes) if place not in places]:
-        log.info(f"  Its {listing(absent)} have no image here, and will not be predicted")
+        log.info(f"  With no image here, and so not predicted: {listing(absent)}")
     return True

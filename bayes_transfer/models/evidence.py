@@ -18,7 +18,7 @@ from ..networks.layers import Layered, shrunk
 from ..networks.pixel_net import PixelNet
 from ..uncertainty import Array
 
-# %% ../../nbs/models/evidence.ipynb #ef3e1dbc
+# %% ../../nbs/models/evidence.ipynb #c879c22a
 class Evidence(NamedTuple):
     pixels: Pixels
     heat: Array  # cells × cells
@@ -42,7 +42,8 @@ def evidence(fit: Fit, picture: Picture, output: int | None = None, cells: int =
     for (y, x), left in zip(corners, without, strict=True):
         falls[y : y + 2, x : x + 2] += whole - left
         covers[y : y + 2, x : x + 2] += 1
-    return Evidence(pixels, falls / covers, output, float(means[0, output]))
+    heat = falls / covers
+    return Evidence(pixels, heat - np.median(heat), output, float(means[0, output]))
 
 # %% ../../nbs/models/evidence.ipynb #a9626664
 def nearest(fit: Fit, picture: Picture, count: int) -> list[int]:

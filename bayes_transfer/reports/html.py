@@ -22,7 +22,7 @@ from ..models.unfamiliar import Found
 from ..storage.files import legible
 from ..uncertainty import Array
 
-# %% ../../nbs/reports/html.ipynb #f6a2c15d
+# %% ../../nbs/reports/html.ipynb #c76619f1
 TEMPLATE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
@@ -32,7 +32,7 @@ TEMPLATE = """<!doctype html>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
 td, th { padding: .2em 1.2em .2em 0; text-align: left; border-bottom: 1px solid #ddd }
 table { border-collapse: collapse } img { max-width: 100% }
-figure { display: inline-block; width: 112px; margin: 0 8px 10px 0; vertical-align: top;
+figure { display: inline-block; width: 136px; margin: 0 8px 10px 0; vertical-align: top;
   font-size: 12px; overflow-wrap: anywhere }
 </style>
 <h1>Model report</h1>
@@ -76,7 +76,7 @@ def embedded(picture: Figure | Array) -> str:
         Image.fromarray(picture).save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-# %% ../../nbs/reports/html.ipynb #0be086ab
+# %% ../../nbs/reports/html.ipynb #488d2a32
 def gallery(
     title: str,
     images: ImageSet,
@@ -86,7 +86,7 @@ def gallery(
 ) -> Gallery:
     pictures = {row: images.pictures[row] for row in list(rows)[:SHOWN]}
     entries = [
-        (embedded(p.centre(112)), [*caption(i), Path(p.name).name]) for i, p in pictures.items()
+        (embedded(p.centre(136)), [*caption(i), Path(p.name).name]) for i, p in pictures.items()
     ]
     return Gallery(title, note, entries)
 

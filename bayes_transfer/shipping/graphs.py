@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Outputs', 'portable', 'typical', 'Graph', 'ImageGraph', 'DeepLabGraph', 'PixelGraph', 'graph_of']
 
-# %% ../../nbs/shipping/graphs.ipynb #9bb24434
+# %% ../../nbs/shipping/graphs.ipynb #2cf27e0b
 import copy
 from typing import Any
 
 import torch
+from timm.layers import PatchEmbed
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -72,7 +73,7 @@ class ImageGraph(Graph):
         first, *others = self.task.exported(found).items()
         return dict([first]) | self._unfamiliarity(found.variance) | dict(others)
 
-# %% ../../nbs/shipping/graphs.ipynb #44327157
+# %% ../../nbs/shipping/graphs.ipynb #2552a333
 class DeepLabGraph(Graph):
     def outputs(self, pixels: Tensor) -> Outputs:
         probs = self.predictor.forward(pixels).probs
@@ -80,6 +81,14 @@ class DeepLabGraph(Graph):
 
 
 class PixelGraph(Graph):
+    def __init__(self, fit: Fit) -> None:
+        super().__init__(fit)
+        for module in self.modules():
+            if isinstance(
+                module, PatchEmbed
+            ):  # it gets whole patches, and padding cannot be traced
+                module.dynamic_img_pad = False
+
     def outputs(self, pixels: Tensor) -> Outputs:
         net, spread = self.predictor.samples[0], self.predictor.spread
         assert isinstance(net, PixelNet) and spread is not None
