@@ -598,6 +598,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'bayes_transfer/data/polygons.py'),
                                               'bayes_transfer.data.polygons._contents': ( 'data/polygons.html#_contents',
                                                                                           'bayes_transfer/data/polygons.py'),
+                                              'bayes_transfer.data.polygons._corners': ( 'data/polygons.html#_corners',
+                                                                                         'bayes_transfer/data/polygons.py'),
                                               'bayes_transfer.data.polygons._extent': ( 'data/polygons.html#_extent',
                                                                                         'bayes_transfer/data/polygons.py'),
                                               'bayes_transfer.data.polygons._from_coco': ( 'data/polygons.html#_from_coco',

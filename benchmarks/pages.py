@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from bayes_transfer.reports.tables import markdown
-from benchmarks import budget, exports, next_week, other_tasks, quality, quality_tables
+from benchmarks import budget, exports, next_week, other_tasks, quality_tables, unpinned
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
@@ -63,10 +63,8 @@ def _figures(*names: str) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["measure", "value"])
 
 
-def _quality() -> pd.DataFrame:
-    methods = (*quality.OPPONENTS, "default")
-    runs = [quality.Run(name, quality.MANY, 0, each) for name in quality.SETS for each in methods]
-    return quality_tables.by_set(quality_tables.results(KEPT / "quality", runs))
+def _quality(table: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
+    return table(quality_tables.results(KEPT / "quality"))
 
 
 def _tasks(task: str, *metrics: str) -> pd.DataFrame:
@@ -75,7 +73,8 @@ def _tasks(task: str, *metrics: str) -> pd.DataFrame:
 
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     **{name: partial(_drawn, name) for name in ("scores", "claims", "controls", "tuning")},
-    "by_set": _quality,
+    **{table.__name__: partial(_quality, table) for table in quality_tables.TABLES},
+    "unpinned": partial(unpinned.table, KEPT / "default"),
     **{name: partial(_figures, name) for name in ("inputs", "scaling", "memory", "run")},
     "update": partial(_figures, "update", "step"),
     "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),

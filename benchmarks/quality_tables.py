@@ -1,28 +1,27 @@
 """The tables of `make bench-quality`, from its records."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
 from bayes_transfer.basics.checks import listing
 from bayes_transfer.reports.tables import markdown
-from benchmarks.quality import FOLDER, MANY, OPPONENTS, SEEDS, Run, runs
+from benchmarks.quality import FOLDER, MANY, OPPONENTS, SEEDS, runs
 
 CASE = ["set", "a class"]
 
 
-def results(folder: Path, wanted: Sequence[Run] = tuple(runs())) -> pd.DataFrame:
-    """Every run that is wanted, or an error."""
-    if missing := [run.path().stem for run in wanted if not run.path(folder).exists()]:
+def results(folder: Path) -> pd.DataFrame:
+    """Every run, or an error."""
+    if missing := [run.path().stem for run in runs() if not run.path(folder).exists()]:
         raise FileNotFoundError(
             f"{folder} lacks {listing(missing)}. Wait for the other processes, or run it again."
         )
     rows = [
         json.loads(run.path(folder).read_text())
         | dict(zip([*CASE, "seed", "method"], run, strict=True))
-        for run in wanted
+        for run in runs()
     ]
     return pd.DataFrame(rows)
 

@@ -28,17 +28,24 @@ from .finder import Finder
 from .masks import IGNORED, VOID_NAMES, Reading
 from .sets import folded
 
-# %% ../../nbs/data/polygons.ipynb #b0d199a1
+# %% ../../nbs/data/polygons.ipynb #fec34367
 BACKGROUND, LINE = "background", 10
 COCO_KEYS = {"images", "annotations", "categories"}
 Shape = Mapping[str, Any]  # LabelMe's, or a COCO annotation with a "label"
 
 
+def _corners(given: Any, side: int) -> list[Any]:
+    """pycocotools walks along every edge, and a wild corner would take all the memory."""
+    if not (abs(corners := np.array(given, float)) < 10 * side).all():
+        raise ValueError("a corner is not a number, or lies far outside the image")
+    return list(corners.tolist())
+
+
 def _coco(shape: Shape, height: int, width: int) -> NDArray[np.bool_]:
     tools, outline = library("pycocotools.mask", "pycocotools", "COCO"), shape["segmentation"]
     if isinstance(outline, list):
-        parts = [part for part in outline if len(part) >= 6]  # fewer points cover nothing
-        if not parts:
+        parts = [_corners(part, height + width) for part in outline]
+        if not (parts := [part for part in parts if len(part) >= 6]):  # fewer cover nothing
             return np.zeros((height, width), bool)
         outline = tools.merge(tools.frPyObjects(parts, height, width))
     elif isinstance(outline["counts"], list):
@@ -46,10 +53,11 @@ def _coco(shape: Shape, height: int, width: int) -> NDArray[np.bool_]:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return np.asarray(tools.decode(outline), bool)
 
-
+# %% ../../nbs/data/polygons.ipynb #fa9ba1cd
 def _labelme(shape: Shape, height: int, width: int) -> NDArray[np.bool_]:
     pen = ImageDraw.Draw(canvas := Image.new("1", (width, height)))
-    points, kind = [(x, y) for x, y in shape["points"]], shape.get("shape_type") or "polygon"
+    points = [(x, y) for x, y in _corners(shape["points"], height + width)]
+    kind = shape.get("shape_type") or "polygon"
     if kind in ("polygon", "oriented_rectangle"):
         pen.polygon(points, 1, 1)
     elif kind == "rectangle":
