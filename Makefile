@@ -13,13 +13,14 @@ PRESET ?= small
 install: .venv/notebooks.stamp
 
 # The tests import a fraction of what is installed, and compile that as they go.
-.venv/dev.stamp: PIP = --no-compile
+COMPILE := --compile
+.venv/dev.stamp: COMPILE := --no-compile
 
 # One stamp for each extra in settings.ini. The build uses the locked setuptools too.
 .venv/%.stamp: settings.ini pyproject.toml setup.py requirements.lock
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c requirements.lock setuptools
-	$(BIN)/pip install --quiet -c requirements.lock $(PIP) --no-build-isolation --editable '.[notebooks,export,$*]'
+	$(BIN)/pip install --quiet -c requirements.lock $(COMPILE) --no-build-isolation --editable '.[notebooks,export,$*]'
 	touch $@
 
 # Keeps the versions that still fit. `make lock UPGRADE=--upgrade` takes the newest.
