@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #844f40f0
+# %% ../nbs/interface/cli.ipynb #f90d972d
 import gc
 import json
 import math
@@ -16,6 +16,7 @@ from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
@@ -258,27 +259,65 @@ class _Update(Action):
     def __call__(self, parser: Any, arguments: Namespace, values: Any, option: Any = None) -> None:
         setattr(arguments, self.dest, (getattr(arguments, self.dest) or {}) | values)
 
-# %% ../nbs/interface/cli.ipynb #0eb8676f
-def _parser() -> ArgumentParser:
-    parser = _Parser("bayes-transfer", description="Transfer learning with honest uncertainty.")
-    parser.add_argument("--version", action="version", version=f"%(prog)s {bt.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="command")
+# %% ../nbs/interface/cli.ipynb #606d2dde
+_COMMANDS: dict[str, tuple[Callable[[Namespace], str | None], str]] = {
+    "learn-prior": (_learn_prior, "learn a prior over a backbone, on source images"),
+    "fit": (_fit, "fit a model; the same command resumes it"),
+    "predict": (_predict, "predict for images; masks are written to --out"),
+    "evaluate": (_evaluate, "score a model on labelled images"),
+    "report": (_report, "write one HTML page about a model"),
+    "audit": (_audit, "list the training images, the most doubtful label first"),
+    "suggest": (_suggest, "pick the images to label next"),
+    "update": (_update, "teach a model more images, classes or corrected labels"),
+    "prior": (_prior, "write what a model has learned, for fit --prior"),
+    "explain": (_explain, "draw why a model says what it does of one image"),
+    "export": (_export, "write one ONNX file, which onnxruntime runs alone"),
+    "inspect": (_inspect, "describe a model or a prior"),
+}
+_OF_A_MODEL = "predict evaluate report audit update prior explain export"
+_Add = Callable[..., None]  # the names of some commands, and then what `add_argument` takes
 
-    def command(
-        name: str, run: Callable[[Namespace], str | None], summary: str
-    ) -> Callable[..., Any]:
-        own = commands.add_parser(name, help=summary, description=summary)
-        own.set_defaults(run=run)
-        return own.add_argument
 
-    learn = command("learn-prior", _learn_prior, "learn a prior over a backbone, on source images")
-    learn("source", help="a folder of images, labelled or not")
+def _add_inputs(add: _Add) -> None:
+    add("learn-prior", "source", help="a folder of images, labelled or not")
+    add(
+        "fit",
+        "data",
+        nargs="+",
+        help="folders of class folders, tables, an .npz, or a data set's name",
+    )
+    add(_OF_A_MODEL, "model", help="the folder that fit wrote")
+    add("predict suggest", "data", nargs="+", help="a folder, a table, or image files")
+    add("evaluate report", "data", help="labelled images")
+    add(
+        "update",
+        "data",
+        nargs="+",
+        help="labelled images, or rows of audit with their labels corrected",
+    )
+    add("explain", "image")
+    add("inspect", "path")
+
+
+def _add_outputs(add: _Add) -> None:
+    files = {"learn-prior prior": "prior.safetensors", "report": "report.html"}
+    for names, file in (files | {"explain": "explanation.png", "export": "model.onnx"}).items():
+        add(names, "--out", default=file, help="the file to write (%(default)s)")
+    add("fit", "--out", default="model", help="the folder to write (%(default)s)")
+    add("update", "--out", help="the folder to write; by default the model's own")
+    printing = "predict evaluate inspect audit suggest"
+    add(printing, "--out", help="a file to write, in place of standard output")
+    add(printing, "--format", choices=["csv", "json"])
+
+# %% ../nbs/interface/cli.ipynb #19d01a05
+def _add_for_training(add: _Add) -> None:
+    learn, fit, both = (
+        partial(add, "learn-prior"),
+        partial(add, "fit"),
+        partial(add, "learn-prior fit"),
+    )
     learn("--method", choices=["swag", "laplace"])
     learn("--objective", choices=["supervised", "simclr"])
-
-    fit = command("fit", _fit, "fit a model; the same command resumes it")
-    fit("data", nargs="+", help="folders of class folders, tables, an .npz, or a data set's name")
-    fit("--out", default="model", help="the folder to write (%(default)s)")
     fit("--task", choices=list(_PREDICT), default="classification")
     fit("--prior", help="a model's folder, a file, a Hub id, or the prefix of the authors' files")
     fit("--scale", type=_scale, help="auto, grid, marglik, elbo, or numbers")
@@ -288,76 +327,56 @@ def _parser() -> ArgumentParser:
     fit("--augment", help="none, or some of crop,flip,rotate")
     fit("--channels", type=as_list, help="one or three channels of a stack, such as 3,2,1")
     fit("--time-budget", type=float, metavar="SECONDS", help="roughly the longest it may take")
+    add("learn-prior fit suggest", "--backbone", help="a timm name or a checkpoint")
+    add("fit suggest", "--image-size", type=int, help="in pixels")
+    both("--seed", type=int)
+    both("--set", action="append", default=[], metavar="NAME=VALUE", help="any other setting")
+    teach = partial(add, "fit update")
+    teach("--groups", metavar="HEADING", help="a table's column of what a split must keep together")
+    teach("--no-features", action="store_true", help="save none; update and audit need them")
 
-    predict = command("predict", _predict, "predict for images; masks are written to --out")
-    evaluate = command("evaluate", _evaluate, "score a model on labelled images")
-    report = command("report", _report, "write one HTML page about a model")
-    audit = command("audit", _audit, "list the training images, the most doubtful label first")
-    suggest = command("suggest", _suggest, "pick the images to label next")
-    update = command("update", _update, "teach a model more images, classes or corrected labels")
-    prior = command("prior", _prior, "write what a model has learned, for fit --prior")
-    explain = command("explain", _explain, "draw why a model says what it does of one image")
-    export = command("export", _export, "write one ONNX file, which onnxruntime runs alone")
-    inspect = command("inspect", _inspect, "describe a model or a prior")
-    of_a_model = predict, evaluate, report, audit, update, prior, explain, export
-    for add in of_a_model:
-        add("model", help="the folder that fit wrote")
-    for add in (predict, suggest):
-        add("data", nargs="+", help="a folder, a table, or image files")
+
+def _add_for_using(add: _Add) -> None:
+    predict, export = partial(add, "predict"), partial(add, "export")
     predict("--sets", type=float, metavar="COVERAGE", help="add prediction sets, such as 0.9")
     predict("--per-class", action="store_true", help="make the sets cover each class")
-    predict(
-        "--costs",
-        type=_cost,
-        action=_Update,
-        metavar="CLASS=COST",
-        help="of missing a class; adds a decision",
-    )
+    cost = "of missing a class; adds a decision"
+    predict("--costs", type=_cost, action=_Update, metavar="CLASS=COST", help=cost)
     predict("--intervals", type=float, metavar="COVERAGE", help="for numbers; by default 0.9")
     predict(
         "--false-alarms", type=float, default=0.05, metavar="SHARE", help="of unfamiliar (0.05)"
     )
-    for add in (evaluate, report):
-        add("data", help="labelled images")
-    report("--out", default="report.html", help="the file to write (%(default)s)")
-    report("--unfamiliar", help="images of other things")
-    suggest("-n", "--n", type=int, default=20, help="how many (%(default)s)")
-    suggest("--model", help="what has been learned so far")
-    update("data", nargs="+", help="labelled images, or rows of audit with their labels corrected")
-    update("--out", help="the folder to write; by default the model's own")
-    explain("image")
-    explain("--of", metavar="CLASS", help="by default the likeliest")
-    explain("--out", default="explanation.png", help="the file to write (%(default)s)")
-    export("--out", default="model.onnx", help="the file to write (%(default)s)")
+    add("report", "--unfamiliar", help="images of other things")
+    add("suggest", "-n", "--n", type=int, default=20, help="how many (%(default)s)")
+    add("suggest", "--model", help="what has been learned so far")
+    add("explain", "--of", metavar="CLASS", help="by default the likeliest")
     export("--precision", choices=["float32", "int8"], help="int8 is kept only if it does no harm")
     export("--data", help="labelled images to measure int8 on")
-    inspect("path")
-    for add in (learn, prior):
-        add("--out", default="prior.safetensors", help="the file to write (%(default)s)")
-    for add in (learn, fit, suggest):
-        add("--backbone", help="a timm name or a checkpoint")
-    for add in (fit, suggest):
-        add("--image-size", type=int, help="in pixels")
-    for add in (learn, fit):
-        add("--seed", type=int)
-        add("--set", action="append", default=[], metavar="NAME=VALUE", help="any other setting")
-    for add in (fit, update):
-        add(
-            "--groups",
-            metavar="HEADING",
-            help="a table's column of what a split must keep together",
-        )
-        add("--no-features", action="store_true", help="save none; update and audit need them")
-    for add in (fit, predict, evaluate, suggest, update):
-        add("--skip-unreadable", action="store_true", help="warn of bad files and go on")
-    for add in (fit, predict, evaluate, report, update, export):
-        add("--columns", type=_columns, action=_Update, help="as in file=scan,label=finding")
-        add("--encoding", help="a table's encoding, such as gbk")
-    for add in (predict, evaluate, inspect, audit, suggest):
-        add("--out", help="a file to write, in place of standard output")
-        add("--format", choices=["csv", "json"])
-    for add in (learn, fit, suggest, *of_a_model):
-        add("--device", default="auto", help="auto, cpu, cuda, ...")
+
+
+def _add_for_reading(add: _Add) -> None:
+    images = partial(add, "fit predict evaluate suggest update")
+    images("--skip-unreadable", action="store_true", help="warn of bad files and go on")
+    tables = partial(add, "fit predict evaluate report update export")
+    tables("--columns", type=_columns, action=_Update, help="as in file=scan,label=finding")
+    tables("--encoding", help="a table's encoding, such as gbk")
+
+# %% ../nbs/interface/cli.ipynb #99a34342
+def _parser() -> ArgumentParser:
+    parser = _Parser("bayes-transfer", description="Transfer learning with honest uncertainty.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {bt.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, (run, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary).set_defaults(run=run)
+
+    def add(names: str, *flags: str, **options: Any) -> None:
+        for name in names.split():
+            commands.choices[name].add_argument(*flags, **options)
+
+    for some in (_add_inputs, _add_outputs, _add_for_training, _add_for_using, _add_for_reading):
+        some(add)
+    computing = f"learn-prior fit suggest {_OF_A_MODEL}"
+    add(computing, "--device", default="auto", help="auto, cpu, cuda, ...")
     return parser
 
 # %% ../nbs/interface/cli.ipynb #1973dd70
