@@ -213,6 +213,17 @@ def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos,
         assert list(fit(time_budget=1e-3)["screened"]) == ["blind at 8 px"]
 
 
+@pytest.mark.filterwarnings("ignore:.*(Going on without|cannot be kept)")
+def test_offline_a_hurried_fit_makes_do_with_what_is_cached(offline, photos, monkeypatch):
+    at_speed(monkeypatch, 1e6)
+    monkeypatch.setattr(ladder, "SHORT_LIST", ("sighted",))
+    monkeypatch.setattr(ladder, "DEFAULT", "absent")
+    assert bt.fit(photos / "train", time_budget=1e-3).record["chosen"]["backbone"] == "sighted"
+    monkeypatch.setattr(ladder, "SHORT_LIST", ("absent",))
+    with pytest.raises(OSError, match="No network"):
+        bt.fit(photos / "train")
+
+
 @pytest.mark.filterwarnings("ignore:.*Going on without")
 @pytest.mark.parametrize(("gain", "size", "views"), [(0.02, 16, 1), (0.3, 24, 3)])
 def test_more_pixels_and_views_are_taken_only_where_they_pay(
