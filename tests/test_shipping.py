@@ -87,6 +87,27 @@ def test_masks_are_exported_and_a_file_that_differs_is_not_written(
     assert np.mean(masks[0] == model.predict(image).masks[0]) > 0.99
 
 
+def test_a_graph_of_masks_on_a_convolutional_backbone_gives_what_predict_gives(
+    small_timm, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(by_pixels, "DEFAULT", small_timm)
+    monkeypatch.setattr(by_pixels, "STEPS", 40)
+    data, image = head_examples(tmp_path)["segmentation"], stripes(7)[0]
+    model = bt.fit(data, task="segmentation", backbone=small_timm, image_size=32, **EXACT)
+    (found,) = graph_of(model._fit)(torch.from_numpy(image[None]))["masks"].numpy()
+    assert np.mean(found == model.predict(image).masks[0]) > 0.99 and np.ptp(found) > 0
+
+
+def test_a_network_that_cannot_be_traced_is_refused_in_one_line(capfd):
+    class Branching(torch.nn.Module):
+        def forward(self, images):
+            return {"values": images.sum(1) if images.sum() > 1 else images.sum(2)}
+
+    with pytest.raises(RuntimeError, match=r"\A.*data-dependent.*depends on the pixels.*\Z"):
+        onnx_file.traced(Branching().eval())
+    assert "def forward" not in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("shift", "newly_wrong", "kept"), [(0.01, 1, True), (0.01, 6, False), (0.1, 0, False)]
 )

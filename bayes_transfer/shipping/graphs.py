@@ -73,7 +73,7 @@ class ImageGraph(Graph):
         first, *others = self.task.exported(found).items()
         return dict([first]) | self._unfamiliarity(found.variance) | dict(others)
 
-# %% ../../nbs/shipping/graphs.ipynb #2552a333
+# %% ../../nbs/shipping/graphs.ipynb #9f2ca031
 class DeepLabGraph(Graph):
     def outputs(self, pixels: Tensor) -> Outputs:
         probs = self.predictor.forward(pixels).probs
@@ -84,9 +84,8 @@ class PixelGraph(Graph):
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
         for module in self.modules():
-            if isinstance(
-                module, PatchEmbed
-            ):  # it gets whole patches, and padding cannot be traced
+            # It gets whole patches, and padding cannot be traced.
+            if isinstance(module, PatchEmbed):
                 module.dynamic_img_pad = False
 
     def outputs(self, pixels: Tensor) -> Outputs:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['OPSET', 'MOST_BYTES', 'needed', 'quietly', 'traced', 'without_traces', 'Runner']
 
-# %% ../../nbs/shipping/onnx_file.ipynb #bdb6a689
+# %% ../../nbs/shipping/onnx_file.ipynb #a22b1290
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..data.pictures import Pixels
 from .graphs import Graph
 from ..uncertainty import Array
 
-# %% ../../nbs/shipping/onnx_file.ipynb #d325d75e
+# %% ../../nbs/shipping/onnx_file.ipynb #af9119eb
 OPSET, MOST_BYTES = 18, 2 * 10**9
 
 
@@ -43,17 +44,24 @@ def quietly() -> Iterator[None]:
 def traced(graph: Graph) -> Any:
     """An `onnx.ModelProto`."""
     example = torch.zeros(2, 200, 264, 3, dtype=torch.uint8)
-    with quietly():
-        program = torch.onnx.export(
-            graph,
-            (example,),
-            input_names=["images"],
-            output_names=list(graph(example)),
-            dynamic_shapes=({0: "N", 1: "height", 2: "width"},),
-            opset_version=OPSET,
-            dynamo=True,
-            verbose=False,
-        )
+    try:
+        with quietly(), redirect_stderr(io.StringIO()):  # where a failure would list the graph
+            program = torch.onnx.export(
+                graph,
+                (example,),
+                input_names=["images"],
+                output_names=list(graph(example)),
+                dynamic_shapes=({0: "N", 1: "height", 2: "width"},),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise RuntimeError(
+            f"PyTorch could not export this model: {cause} If the backbone is your own, see that "
+            "no `if` or loop in it depends on the pixels. Otherwise upgrade torch and onnxscript."
+        ) from error
     assert program is not None
     return program.model_proto
 
