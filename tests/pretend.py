@@ -3,10 +3,11 @@
 Importing this claims torch's one spare backend for good, so only a process of its own may.
 """
 
+from functools import cache
+
 import torch
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 waits = []  # each operation that would make the host wait for a GPU
@@ -51,33 +52,50 @@ class Pretend(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-        on_host = [t for t in tensors if not isinstance(t, cls)]
-        writes_host = op._schema.is_mutable and not isinstance(tree_leaves(args)[0], cls)
-        indexes_host = op.overloadpacket in MAY_MIX[1:] and not isinstance(args[0], cls)
+        kwargs, on_host = kwargs or {}, []
+        plain = _unwrapped(args, on_host), {k: _unwrapped(v, on_host) for k, v in kwargs.items()}
+        first = args[0][0] if args and isinstance(args[0], list) else next(iter(args), None)
+        writes_host = op._schema.is_mutable and not isinstance(first, cls)
+        indexes_host = op.overloadpacket in MAY_MIX[1:] and not isinstance(first, cls)
         mixed = writes_host or any(t.ndim for t in on_host)
         if indexes_host or (mixed and op.overloadpacket not in MAY_MIX):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
         leaves = torch.device(kwargs.get("device") or DEVICE).type == "cpu"
         if leaves or writes_host or op in (aten._local_scalar_dense.default, aten.nonzero.default):
             waits.append(op)
-        result = op(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+        result = op(*plain[0], **plain[1])
         if leaves or writes_host:
             return result
-        wrapped = tree_map_only(torch.Tensor, cls, result)
-        reshapes = torch.Tag.inplace_view in op.tags
-        return return_and_correct_aliasing(op, args, kwargs, wrapped) if reshapes else wrapped
+        if _reshapes(op):
+            return return_and_correct_aliasing(op, args, kwargs, _wrapped(result))
+        return _wrapped(result)
 
 
-def _on_host(value):
-    if isinstance(value, torch.device):
-        return torch.device("cpu")
-    return value.held if isinstance(value, Pretend) else value
+@cache
+def _reshapes(op):
+    return torch.Tag.inplace_view in op.tags
+
+
+# These two run for every operation. With torch's pytrees, they took most of the time.
+def _unwrapped(value, on_host):
+    """It adds the tensors that were on the host already to `on_host`."""
+    if isinstance(value, Pretend):
+        return value.held
+    if isinstance(value, list | tuple):
+        return [_unwrapped(each, on_host) for each in value]
+    if isinstance(value, torch.Tensor):
+        on_host.append(value)
+    return torch.device("cpu") if isinstance(value, torch.device) else value
+
+
+def _wrapped(value):
+    if isinstance(value, list | tuple):
+        return type(value)(map(_wrapped, value))
+    return Pretend(value) if isinstance(value, torch.Tensor) else value
 
 
 def _made_here(op):
-    return lambda *args, **kwargs: Pretend(op(*args, **tree_map(_on_host, kwargs)))
+    return lambda *args, **kwargs: Pretend(op(*args, **kwargs | {"device": "cpu"}))
 
 
 class Generator(torch.Generator):
