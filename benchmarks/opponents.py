@@ -1,7 +1,7 @@
 """What an expert would do instead: a probe, a tuned fine-tune, and fastai's `fine_tune`.
 
 They get more than the default does: besides all its training images, up to 200 spare ones, on
-which their rates are searched and their softmax temperatures fitted.
+which their rates and lengths are searched and their softmax temperatures fitted.
 """
 
 import time
@@ -38,7 +38,7 @@ def _pixels(images: ImageSet) -> Tensor:
 class Opponents:
     sample: Sample
     seed: int
-    length: int = 1  # 2 doubles the steps, to see whether a run has converged
+    length: int = 1  # multiplies the steps
 
     @property
     def batch_size(self) -> int:
@@ -126,20 +126,33 @@ class Opponents:
         start, (_, spare, test) = time.process_time(), self.sample
         held = self._probs(predict := getattr(self, method)(rate), spare)
         softening = uncertainty.fit_temperature(held, spare.strata)
-        found = {"rate": rate, "steps": self.steps, "seconds": time.process_time() - start}
+        found = {"rate": rate, "length": self.length, "steps": self.steps}
+        found["seconds"] = time.process_time() - start
         found["spare_nll"] = uncertainty.nll(uncertainty.tempered(held, softening), spare.strata)
         probs = uncertainty.tempered(self._probs(predict, test), softening)
         return found | uncertainty.scores(probs, test.strata)
 
 
 FIRST_RATES = {"fine_tuning": 1e-3, "fastai": 9e-2}
+LENGTHS, TIE = (1, 2, 4), 0.05
+Found = dict[str, Any]
 
 
-def search(first: float, run: Callable[[float], dict[str, Any]]) -> list[dict[str, Any]]:
+def _spare_nll(found: Found) -> float:
+    return float(np.nan_to_num(found["spare_nll"], nan=np.inf))
+
+
+def search(first: float, run: Callable[[float], Found]) -> list[Found]:
     """Rates a factor of three apart, until the best lies inside. The best comes first."""
-    tried: dict[int, dict[str, Any]] = {0: run(first)}
+    tried = {0: run(first)}
     while True:
-        best = min(tried, key=lambda step: np.nan_to_num(tried[step]["spare_nll"], nan=np.inf))
+        best = min(tried, key=lambda step: _spare_nll(tried[step]))
         if not (untried := [step for step in (best - 1, best + 1) if step not in tried]):
             return [tried.pop(best), *tried.values()]
         tried[untried[0]] = run(float(f"{first * 3.0 ** untried[0]:.3g}"))
+
+
+def longest_of_the_best(tried: list[Found]) -> Found:
+    """The spare images are few, so a near tie goes to the run that is closer to convergence."""
+    least = min(map(_spare_nll, tried))
+    return max((f for f in tried if _spare_nll(f) <= (1 + TIE) * least), key=lambda f: f["length"])

@@ -20,9 +20,9 @@ from unittest.mock import patch
 import bayes_transfer as bt
 from bayes_transfer.basics.checks import one_of
 from bayes_transfer.basics.process import keep_freed_memory
-from benchmarks import versions
+from benchmarks import opponents, versions
 from benchmarks.domains import record_once, sample
-from benchmarks.opponents import BACKBONE, FIRST_RATES, SIZE, Opponents, search
+from benchmarks.opponents import BACKBONE, SIZE, Opponents
 from benchmarks.scoring import tested
 
 FOLDER, SETS, SEEDS = Path("outputs/quality"), ("beans", "blood", "trash"), (0, 1, 2)
@@ -53,7 +53,7 @@ def runs() -> Iterator[Run]:
     plan = [
         (SEEDS, (MANY, FEW), SETS, (*OPPONENTS, "default")),
         (SEEDS[:1], (MANY,), SETS, ("earlier", "frozen", "larger_budget")),
-        (SEEDS[:1], (MANY,), ("blood",), ("no_noise", "no_noise_or_prior", "fine_tuning_doubled")),
+        (SEEDS[:1], (MANY,), ("blood",), ("no_noise", "no_noise_or_prior")),
     ]
     for seeds, counts, names, methods in plan:
         for seed, each, name, method in product(seeds, counts, names, methods):
@@ -61,18 +61,22 @@ def runs() -> Iterator[Run]:
 
 
 def _opponent(run: Run) -> dict[str, Any]:
-    """Rates are searched with the first seed, and the other runs take the best."""
-    method = run.method.removesuffix("_doubled")
-    length = 1 + (method != run.method)
-    rivals = Opponents(sample(run.name, run.each, run.seed), run.seed, length)
-    if method == "probe":
-        return rivals.run(method, 0)
-    if run == (first := run._replace(seed=SEEDS[0], method=method)):
-        best, *others = search(FIRST_RATES[method], partial(rivals.run, method))
-        return best | {"others": others}
+    """The rate and then the length are searched with the first seed. The others take the best."""
+    images = sample(run.name, run.each, run.seed)
+
+    def attempt(rate: float, length: int = 1) -> dict[str, Any]:
+        return Opponents(images, run.seed, length).run(run.method, rate)
+
+    if run.method == "probe":
+        return attempt(0)
+    if run == (first := run._replace(seed=SEEDS[0])):
+        short, *rates = opponents.search(opponents.FIRST_RATES[run.method], attempt)
+        lengths = [short, *(attempt(short["rate"], each) for each in opponents.LENGTHS[1:])]
+        return opponents.longest_of_the_best(lengths) | {"other_rates": rates, "lengths": lengths}
     while not first.path().exists():  # another process is at it
         time.sleep(5)
-    return rivals.run(method, json.loads(first.path().read_text())["rate"])
+    chosen = json.loads(first.path().read_text())
+    return attempt(chosen["rate"], chosen["length"])
 
 
 def _earlier(run: Run) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def main(only: list[str]) -> None:
         one_of("method", method, dict.fromkeys(run.method for run in runs()))
     for run in runs():
         if not only or run.method in only:
-            how = _opponent if run.method.startswith(OPPONENTS) else _default
+            how = _opponent if run.method in OPPONENTS else _default
             record_once(run.path(), partial(_earlier if run.method == "earlier" else how, run))
     print(f"The records are in {FOLDER}. For their tables: python -m benchmarks.quality_tables")
 

@@ -56,13 +56,25 @@ def against_the_best(frame: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def lengths(frame: pd.DataFrame) -> pd.DataFrame:
+    """The NLL on the spare images and on the test images, at each length that was tried."""
+    rows = []
+    for _, run in frame.dropna(subset="lengths").iterrows():
+        row = run[[*CASE, "method"]].to_dict() | {"rate": f"{run.rate:g}"}
+        for tried in run.lengths:
+            form = "**{}**" if tried["length"] == run.length else "{}"
+            row[f"{tried['length']}×"] = form.format("{spare_nll:.3f} / {nll:.3f}".format(**tried))
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
 def parts(frame: pd.DataFrame) -> pd.DataFrame:
     first = frame[(frame.seed == SEEDS[0]) & (frame["a class"] == MANY)]
     shown = _cells(first[~first.method.isin(["probe", "fastai"])]).drop(columns="a class")
     return shown.set_index("set").T.rename_axis("method").reset_index()
 
 
-TABLES = (by_set, against_the_best, parts)
+TABLES = (by_set, against_the_best, lengths, parts)
 
 if __name__ == "__main__":
     print(*(markdown(table(results(FOLDER))) for table in TABLES), sep="\n")
