@@ -48,7 +48,8 @@ def test_scores_match_scikit_learn_and_torchmetrics():
 )
 def test_temperature_scaling_undoes_a_known_exaggeration(sharpening, word):
     probs, labels = simulated(20_000, sharpening)
-    assert word in verdict(probs.max(1), probs.argmax(1) == labels)
+    said = verdict(probs.max(1), probs.argmax(1) == labels)
+    assert word in said and ("groups=" in said) == (sharpening > 1)
     temperature = uncertainty.fit_temperature(probs, labels)
     assert temperature == pytest.approx(sharpening, rel=0.03)
     np.testing.assert_allclose(
