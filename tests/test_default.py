@@ -19,10 +19,11 @@ from bayes_transfer import uncertainty
 from bayes_transfer.basics import progress
 from bayes_transfer.basics.splits import folds
 from bayes_transfer.data.named import open_images
-from bayes_transfer.default import adapting, budget, features, ladder, screen
+from bayes_transfer.default import adapting, budget, features, ladder, posterior, screen
 from bayes_transfer.fitters import by_heads
 from bayes_transfer.inference import heads
 from bayes_transfer.inference.handed_on import lead
+from bayes_transfer.inference.likelihoods import SOFTMAX
 from bayes_transfer.networks import batchnorm, dinov2, layers
 from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.recipes.recipe import Recipe, augmentation
@@ -61,6 +62,21 @@ def test_heads_fitted_in_the_span_equal_the_full_logistic_regression():
         np.testing.assert_allclose(
             (x[val] @ weights[:, :-1].T + weights[:, -1]).softmax(1), probs, atol=1e-5
         )
+
+
+@pytest.mark.parametrize(
+    ("images", "room", "kept"),
+    [
+        (60, 99, {"mean1": 1.0}),
+        (300, 99, {"mean1": 0.9, "last": 0.1}),
+        (300, 8, {"mean1": 1.0}),
+    ],
+)
+def test_a_small_share_is_kept_given_many_images_and_room(monkeypatch, images, room, kept):
+    monkeypatch.setattr(posterior, "weigh", lambda *_: ({"last": 0.1, "mean1": 0.9}, 0.0))
+    blocks = {name: torch.zeros(images, 8) for name in ("last", "mean1")}
+    found = posterior.worth_keeping(blocks, np.zeros(images), [], SOFTMAX, lambda w: w <= room)
+    assert found == pytest.approx(kept)
 
 
 def test_a_cautious_temperature_does_not_run_off_when_every_answer_is_right():
