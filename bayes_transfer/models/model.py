@@ -42,7 +42,7 @@ from ..training.records import Record
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #8b8ebe82
+# %% ../../nbs/models/model.ipynb #6fc55aca
 class Model(ABC):
     """`record` says what the model was fitted on and what was chosen."""
 
@@ -165,9 +165,9 @@ class Model(ABC):
     def prior(self) -> HeadPrior | GaussianPrior:
         """What this model has learned, for `fit(..., prior=)` on related images. It has `save`.
 
-        For the default's models that is the posterior over the head: a few megabytes, with no
-        image and no row for an image. That is no guarantee of privacy. For a model that ran
-        chains, it is a Gaussian over the backbone's weights.
+        For the default's models that is the posterior over the head: a few megabytes, plus the
+        backbone if that was adapted. It has no image and no row for an image, which is no guarantee
+        of privacy. For a model that ran chains, it is a Gaussian over the backbone's weights.
         """
         return prior_of(self._fit._replace(classes=self.classes))
 
