@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['AnyModel', 'MODELS', 'model_of', 'fit', 'load']
 
-# %% ../nbs/interface/api.ipynb #7c69b94c
+# %% ../nbs/interface/api.ipynb #ea09be6e
+import copy
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -21,6 +23,7 @@ from .classification import Classifier
 from .default.head_prior import HeadPrior
 from .fitters.fitter import Fit, Fitter
 from .fitters.request import Request
+from .models import replacing
 from .models.folder import INDEX, holds, model_folder, read_model, write_model
 from .models.model import Model
 from .networks import hardware
@@ -33,9 +36,9 @@ from .source.loading import load_prior
 from .storage.files import PathLike
 from .storage.work import Work
 from .tagging import Tagger
-from .tasks.examples import TASKS, Intake
+from .tasks.examples import TASKS, Examples, Intake
 
-# %% ../nbs/interface/api.ipynb #bb6a32a7
+# %% ../nbs/interface/api.ipynb #caa70f2e
 AnyModel = Classifier | Segmenter | Tagger | Regressor
 MODELS: dict[str, type[AnyModel]] = {m.task: m for m in (Classifier, Segmenter, Tagger, Regressor)}
 
@@ -64,29 +67,65 @@ def _work(out: PathLike | None, every: float, distributed: bool, device: Any) ->
     )
 
 
-def _fit_once(fitter: Fitter, start: Backbone | None, out: PathLike | None, groups: Any) -> Fit:
-    """With `out`, open the model if this very fit has finished, and otherwise save it."""
-    key, work, folder = fitter.key(), fitter.work, None if out is None else Path(out).expanduser()
-    with work.held():
-        if folder and work.ranks.agreed(holds(folder, key)):
-            log.info(f"{out} already holds this model")
-            own = start.module if start and not start.spec.architecture else None
-            return read_model(folder, fitter.device, own)
-        (fitted := fitter.fit()).record["key"] = key
-        if table := fitter.examples.train.read_as:
-            fitted.record["data"]["table"] = table
-        if isinstance(groups, str):
-            fitted.record["groups"] = groups
-        if folder and work.ranks.leads:
+def _with_names(fitted: Fit, examples: Examples, groups: Any) -> Fit:
+    """The fit with the paths, groups and headings of these examples, which its key leaves out."""
+    record, images = copy.deepcopy(fitted.record), examples.images
+    record["data"]["name"] = images.describe()["name"]
+    record["data"]["content"] = images.unordered_fingerprint
+    if table := examples.train.read_as:
+        record["data"]["table"] = table
+    if isinstance(groups, str):
+        record["groups"] = groups
+    seen, stock = fitted.seen, fitted.stock
+    if (count := len(seen.training())) == len(images):
+        seen = replace(seen, groups=examples.seen.groups + seen.groups[count:])
+    if stock is not None:
+        stock = replace(stock, names=images.names, seen=seen.training())
+    return fitted._replace(record=record, seen=seen, stock=stock)
+
+
+def _reopened(folder: Path, fitter: Fitter, start: Backbone | None, groups: Any) -> Fit:
+    """The folder's model. If its files or groups have been renamed, it is saved again."""
+    log.info(f"{folder} already holds this model")
+    own = start.module if start and not start.spec.architecture else None
+    with replacing.saving(folder):
+        stored = read_model(folder, fitter.device, own)
+        fitted = _with_names(stored, fitter.examples, groups)
+        names = [(each.stock and each.stock.names, each.seen.groups) for each in (stored, fitted)]
+        if fitter.work.ranks.leads and names[0] != names[1]:
             write_model(folder, fitted)
-            if fitted.stock is not None:
-                log.info(
-                    f"{out} keeps the training images' features and paths, for update and audit"
-                )
-        work.discard()
     return fitted
 
-# %% ../nbs/interface/api.ipynb #94fad724
+
+def _fit_into(
+    folder: Path, fitter: Fitter, start: Backbone | None, groups: Any, overwrite: bool
+) -> Fit:
+    """Open the folder's model if this very fit has finished, and otherwise fit and save it."""
+    work, images = fitter.work, fitter.examples.images
+    if not overwrite:
+        if work.ranks.agreed(holds(folder, fitter.key())):
+            return _reopened(folder, fitter, start, groups)
+        replacing.check_fit(folder, images)
+    fitted = _fitted(fitter, groups)
+    if work.ranks.leads:
+        with replacing.saving(folder):
+            if not overwrite:
+                replacing.check_fit(folder, images)  # it may have been updated meanwhile
+            write_model(folder, fitted)
+        if fitted.stock is not None:
+            log.info(
+                f"{folder} keeps the training images' features and paths, for update and audit"
+            )
+    work.discard()
+    return fitted
+
+
+def _fitted(fitter: Fitter, groups: Any) -> Fit:
+    key = fitter.key()
+    (fitted := fitter.fit()).record["key"] = key
+    return _with_names(fitted, fitter.examples, groups)
+
+# %% ../nbs/interface/api.ipynb #4285978d
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -120,6 +159,7 @@ def fit(
     seed: int = 0,
     device: Any = "auto",
     out: PathLike | None = None,
+    overwrite: bool = False,
     checkpoint_every: float = 30.0,
     distributed: bool = False,
     **settings: Any,
@@ -145,7 +185,7 @@ def fit(
     inference: "auto", "sghmc", "sgld" or "map". `method` names one of the paper's methods instead.
     val: images to choose settings on. The final fit trains on them too.
     groups: images that a split must keep together: the heading of a table's column, a function of
-        the path, a dict, or a list.
+        the path, a dict, or a list. Without them, clusters of similar images are kept together.
     columns: a table's headings for "file", "label" and "split", where they are not plain to see.
     encoding: a table's encoding, such as "gbk". The model reads later tables with both of these.
     n: train on a seeded, class-balanced subset of this many images.
@@ -159,11 +199,13 @@ def fit(
         what is left if that helps.
     out: a folder to save the model to. A fit with one saves its state every `checkpoint_every`
         seconds. The same call then resumes it, or opens the model if it had finished.
+    overwrite: let `out` replace a model that was updated or calibrated, or that other data made.
     distributed: share each batch among the processes that `torchrun` started.
     settings: any field of `Recipe`, such as `image_size`, `steps`, `lr` or `chains`.
     """
     one_of("task", task, TASKS)
     whole("seed", seed, least=0)
+    flag("overwrite", overwrite)
     hardware.choose(device)
     prior = _prior(prior)
     given = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
@@ -186,9 +228,20 @@ def fit(
         start = open_backbone(backbone, checkpoint, learned).under(learned)
     log.info(request.reason)
     fitter = request.fitter(examples, start, int(seed), device, work)
-    return model_of(_fit_once(fitter, start, out, groups))
+    if out is None:
+        fitted = _fitted(fitter, groups)
+        work.discard()
+        return model_of(fitted)
+    with work.held():
+        folder = Path(out).expanduser()
+        model = model_of(_fit_into(folder, fitter, start, groups, overwrite))
+        model._origins = replacing.origin(folder)
+    return model
 
-# %% ../nbs/interface/api.ipynb #6890c0b3
+# %% ../nbs/interface/api.ipynb #a5af036d
 def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = None) -> AnyModel:
     """Open a saved model on any device. Pass `backbone` only if it was a module of your own."""
-    return model_of(read_model(Path(path).expanduser(), device, backbone))
+    origins = replacing.origin(folder := Path(path).expanduser())
+    model = model_of(read_model(folder, device, backbone))
+    model._origins = origins
+    return model

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Classifier', 'calibration']
 
-# %% ../nbs/04_classification.ipynb #74667196
+# %% ../nbs/04_classification.ipynb #ab8ebf66
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,15 @@ import pandas as pd  # noqa: F811
 
 from . import uncertainty
 from .basics.splits import Indices
-from .data.copies import among, pixel_digests  # noqa: F401
 from .data.sets import ImageSet
 from .inference.calibration import FEWEST_TO_CALIBRATE, Calibration  # noqa: F401
 from .models import audit as auditing
-from .models.held_out import held_out
 from .models.model import Model
 from .models.predictions import Predictions, predict_classes
 from .storage.files import PathLike
 from .uncertainty import Array
 
-# %% ../nbs/04_classification.ipynb #c5daa18b
+# %% ../nbs/04_classification.ipynb #d4015a1e
 class Classifier(Model):
     """A fitted classifier. `data` is a folder, a file, a list, an array, a Dataset or a name."""
 
@@ -39,14 +38,22 @@ class Classifier(Model):
         fit, images = self._fit, self._as_trained(self._images(data), skip_unreadable)
         return predict_classes(fit.predictor, fit.recipe, self.classes, images, false_alarms)
 
-    def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, float]:
-        """Error, NLL and calibration, as fractions and nats an image."""
-        with self._to_score(data, skip_unreadable) as images:
-            return uncertainty.scores(self.predict(images).probs, images.strata)
+    def _scores(self, images: ImageSet) -> dict[str, Any]:
+        return uncertainty.scores(self.predict(images).probs, images.strata)
 
-    def calibrate(self, data: Any) -> "Classifier":
+    def evaluate(
+        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+    ) -> dict[str, Any]:
+        """Error, NLL and calibration, as fractions and nats an image.
+
+        Images that it was trained on, their copies and their `groups` are left out, and counted
+        in "left_out". If no other is left, they are scored, and "training_scores" is True.
+        """
+        return self._evaluate(data, groups, skip_unreadable)
+
+    def calibrate(self, data: Any, *, groups: Any = None) -> "Classifier":
         """Fit the softmax temperature and the sets' threshold on images that `fit` never saw."""
-        self._calibrate(data)
+        self._calibrate(data, groups)
         return self
 
     def audit(self) -> pd.DataFrame:
@@ -57,26 +64,37 @@ class Classifier(Model):
         """
         return auditing.audit(self._stock("audit"), self.classes)
 
-    def defer_threshold(self, data: Any, error: float) -> float:
+    def defer_threshold(self, data: Any, error: float, *, groups: Any = None) -> float:
         """The confidence from which the answers on held-out `data` have at most this error rate.
 
         It is an estimate, not a guarantee. It is infinite if no confidence is high enough.
         """
-        images = held_out(self._labelled(data, "val"), self._fit.seen.digests)
+        images, _ = self._held_out(data, groups)
         probs = self.predict(images).probs
         curve = uncertainty.risk_coverage(probs.max(1), probs.argmax(1) == images.strata)
         return curve.threshold_for(error)
 
-    def report(self, data: Any, path: PathLike = "report.html", *, unfamiliar: Any = None) -> Path:
+    def report(
+        self,
+        data: Any,
+        path: PathLike = "report.html",
+        *,
+        unfamiliar: Any = None,
+        groups: Any = None,
+        training_images: bool = False,
+    ) -> Path:
         """Write one self-contained page about the model's results on labelled `data`.
 
         With `unfamiliar` images it also shows how well uncertainty tells them from `data`.
+        It leaves out what `evaluate` does. It shows and names no training image, unless
+        `training_images` asks for that.
         """
-        from bayes_transfer.reports.page import page  # matplotlib loads only when it is needed
+        from bayes_transfer.reports import page, report  # matplotlib loads only when it is needed
 
-        images, audit = self._labelled(data), self.audit() if self._fit.stock else None
         others = None if unfamiliar is None else self._as_trained(self._images(unfamiliar))
-        return self._write_report(path, lambda: page(self, images, others, audit))
+        self._check_output(path, unfamiliar, others)
+        content = partial(page.page, others=others, training_images=training_images)
+        return report.write(self, data, path, content, groups, training_images)
 
     def _tested(self, images: ImageSet) -> dict[str, Any]:
         probs, labels = self.predict(images).probs, images.strata

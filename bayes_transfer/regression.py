@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NumberPredictions', 'Regressor']
 
-# %% ../nbs/interface/regression.ipynb #1441b676
+# %% ../nbs/interface/regression.ipynb #cfd1a016
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from .data.sets import ImageSet
 from .inference.calibration import Calibration
 from .models.model import Model
 from .models.unfamiliar import Found
@@ -58,7 +59,7 @@ class NumberPredictions(Found):
             scores["width"] = float((high - low).mean())
         return scores
 
-# %% ../nbs/interface/regression.ipynb #a02ad118
+# %% ../nbs/interface/regression.ipynb #683270aa
 class Regressor(Model):
     """A fitted model of one number an image."""
 
@@ -73,21 +74,37 @@ class Regressor(Model):
         values = found.calibrated[:, 0]
         return NumberPredictions(images.names, values, calibration, _variances=found.variances)
 
-    def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, float]:
-        """The "mae", "rmse" and "r2", and the "coverage" and mean "width" of the 90% intervals."""
-        with self._to_score(data, skip_unreadable) as images:
-            return self.predict(images)._scores(images.targets)
+    def _scores(self, images: ImageSet) -> dict[str, Any]:
+        return self.predict(images)._scores(images.targets)
 
-    def calibrate(self, data: Any) -> Self:
+    def evaluate(
+        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+    ) -> dict[str, Any]:
+        """The "mae", "rmse" and "r2", and the "coverage" and mean "width" of the 90% intervals.
+
+        Images that it was trained on, their copies and their `groups` are left out, and counted
+        in "left_out". If no other is left, they are scored, and "training_scores" is True.
+        """
+        return self._evaluate(data, groups, skip_unreadable)
+
+    def calibrate(self, data: Any, *, groups: Any = None) -> Self:
         """Size the intervals on images that `fit` never saw, which guarantees their coverage."""
-        self._calibrate(data)
+        self._calibrate(data, groups)
         return self
 
-    def report(self, data: Any, path: PathLike = "report.html") -> Path:
-        """Write one self-contained page about the model's results on labelled `data`."""
-        from bayes_transfer.reports.other_pages import number_page  # matplotlib loads only here
+    def report(
+        self,
+        data: Any,
+        path: PathLike = "report.html",
+        *,
+        groups: Any = None,
+        training_images: bool = False,
+    ) -> Path:
+        """Write one self-contained page about the model's results on labelled `data`.
 
-        images = self._labelled(data)
-        return self._write_report(
-            path, lambda: number_page(repr(self), images, self.predict(images))
-        )
+        It leaves out what `evaluate` does. It shows and names no training image, unless
+        `training_images` asks for that.
+        """
+        from bayes_transfer.reports import other_pages, report  # matplotlib loads only here
+
+        return report.write(self, data, path, other_pages.number_page, groups, training_images)

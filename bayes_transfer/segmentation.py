@@ -47,7 +47,7 @@ class MaskPredictions(Found):
             [pd.DataFrame({**columns, **self._unfamiliar_columns()}), by_class], axis=1
         )
 
-# %% ../nbs/05_segmentation.ipynb #ddc5e035
+# %% ../nbs/05_segmentation.ipynb #3a5de2fd
 class Segmenter(Model):
     """A fitted segmentation model."""
 
@@ -68,23 +68,42 @@ class Segmenter(Model):
             self.classes, images.names, found.masks, found.doubts, _variances=variances
         )
 
-    def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]:
-        """The "miou", mean "dice", "pixel_accuracy", "nll" of a pixel and "ece"; the "auroc" with
-        which the uncertainty finds the wrong pixels; and each class's "iou" and "dice_by_class"."""
-        scores = score_masks(self._fit.predictor, self._labelled(data, "test", skip_unreadable))
+    def _scores(self, images: ImageSet) -> dict[str, Any]:
+        scores = score_masks(self._fit.predictor, images)
         iou, dice = (dict(zip(self.classes, s, strict=True)) for s in (scores.iou(), scores.dice()))
         more = {"dice": float(np.nanmean(scores.dice())), "auroc": scores.auroc()}
         return scores.scores() | more | {"iou": iou, "dice_by_class": dice}
 
+    def evaluate(
+        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+    ) -> dict[str, Any]:
+        """The "miou", mean "dice", "pixel_accuracy", "nll" of a pixel and "ece"; the "auroc" with
+        which the uncertainty finds the wrong pixels; and each class's "iou" and "dice_by_class".
+
+        Images that it was trained on, their copies and their `groups` are left out, and counted
+        in "left_out". If no other is left, they are scored, and "training_scores" is True.
+        """
+        return self._evaluate(data, groups, skip_unreadable)
+
     def _tested(self, images: ImageSet) -> dict[str, Any]:
-        return {"test": {k: v for k, v in self.evaluate(images).items() if k != "dice_by_class"}}
+        return {"test": {k: v for k, v in self._scores(images).items() if k != "dice_by_class"}}
 
-    def report(self, data: Any, path: PathLike = "report.html") -> Path:
-        """Write one self-contained page about the model's results on `data`, which has masks."""
-        from bayes_transfer.reports.other_pages import mask_page  # matplotlib loads only here
+    def report(
+        self,
+        data: Any,
+        path: PathLike = "report.html",
+        *,
+        groups: Any = None,
+        training_images: bool = False,
+    ) -> Path:
+        """Write one self-contained page about the model's results on `data`, which has masks.
 
-        images = self._labelled(data)
-        return self._write_report(path, lambda: mask_page(self, images))
+        It leaves out what `evaluate` does. It shows and names no training image, unless
+        `training_images` asks for that.
+        """
+        from bayes_transfer.reports import other_pages, report  # matplotlib loads only here
+
+        return report.write(self, data, path, other_pages.mask_page, groups, training_images)
 
     def plot(self, data: Any, count: int = 4) -> "Figure":
         """Image, truth, prediction and uncertainty, for `count` evenly spaced images of `data`."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TagPredictions', 'Tagger']
 
-# %% ../nbs/interface/tagging.ipynb #db5bd715
+# %% ../nbs/interface/tagging.ipynb #9aa1c998
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 
 from . import uncertainty
+from .data.sets import ImageSet
 from .models.model import Model
 from .models.unfamiliar import Found
 from .storage.files import PathLike
@@ -52,7 +53,7 @@ class TagPredictions(Found):
         scores |= {"nll": float(surprise.mean()) / len(self.classes), "ece": uncertainty.ece(bins)}
         return scores | dict(zip(("ap_by_tag", "f1_by_tag"), each, strict=True))
 
-# %% ../nbs/interface/tagging.ipynb #6ccaac4f
+# %% ../nbs/interface/tagging.ipynb #91bd3f22
 class Tagger(Model):
     """A fitted multi-label model. Its `classes` are the tags."""
 
@@ -68,20 +69,38 @@ class Tagger(Model):
             self.classes, images.names, found.calibrated, _variances=found.variances
         )
 
-    def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]:
-        """The tags' mean average precision ("map") and F1, the NLL and ECE of one tag of one
-        image, and under "ap_by_tag" and "f1_by_tag" each tag's own."""
-        with self._to_score(data, skip_unreadable) as images:
-            return self.predict(images)._scores(images.targets)
+    def _scores(self, images: ImageSet) -> dict[str, Any]:
+        return self.predict(images)._scores(images.targets)
 
-    def calibrate(self, data: Any) -> Self:
+    def evaluate(
+        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+    ) -> dict[str, Any]:
+        """The tags' mean average precision ("map") and F1, the NLL and ECE of one tag of one
+        image, and under "ap_by_tag" and "f1_by_tag" each tag's own.
+
+        Images that it was trained on, their copies and their `groups` are left out, and counted
+        in "left_out". If no other is left, they are scored, and "training_scores" is True.
+        """
+        return self._evaluate(data, groups, skip_unreadable)
+
+    def calibrate(self, data: Any, *, groups: Any = None) -> Self:
         """Fit the probabilities' temperature on images that `fit` never saw."""
-        self._calibrate(data)
+        self._calibrate(data, groups)
         return self
 
-    def report(self, data: Any, path: PathLike = "report.html") -> Path:
-        """Write one self-contained page about the model's results on labelled `data`."""
-        from bayes_transfer.reports.other_pages import tag_page  # matplotlib loads only here
+    def report(
+        self,
+        data: Any,
+        path: PathLike = "report.html",
+        *,
+        groups: Any = None,
+        training_images: bool = False,
+    ) -> Path:
+        """Write one self-contained page about the model's results on labelled `data`.
 
-        images = self._labelled(data)
-        return self._write_report(path, lambda: tag_page(repr(self), images, self.predict(images)))
+        It leaves out what `evaluate` does. It shows and names no training image, unless
+        `training_images` asks for that.
+        """
+        from bayes_transfer.reports import other_pages, report  # matplotlib loads only here
+
+        return report.write(self, data, path, other_pages.tag_page, groups, training_images)

@@ -55,7 +55,7 @@ def test_no_update_holds_out_a_taught_image(model, tmp_path, monkeypatch):
     monkeypatch.setattr(posterior, "fit_heads", lambda *a: held.extend(a[3]) or real(*a))
     updated = bt.load(tmp_path, backbone=network()).update(MORE)
     stock = updated._fit.stock
-    scored = {stock.digests[row] for _, val in held for row in val}
+    scored = {stock.seen.ids[row] for _, val in held for row in val}
     assert len(scored) > 100 and len(stock.taught) > 200 and not scored & set(stock.taught)
     assert updated.evaluate(TEST)["nll"] < 1.05 * model.evaluate(TEST)["nll"]
 
@@ -78,7 +78,7 @@ def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
     adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL)
     ours, theirs = (m.audit().set_index("path").probability for m in (adapted, frozen(noisy)))
     stock = adapted._fit.stock
-    taught = np.array(stock.names)[np.isin(stock.digests, list(stock.taught))]
+    taught = np.array(stock.names)[np.isin(stock.seen.ids, list(stock.taught))]
     others = theirs.index.difference(taught)
     assert len(taught) > 200 and np.allclose(ours[taught], theirs[taught], atol=0)
     assert not np.allclose(ours[others], theirs[others], atol=0.01)

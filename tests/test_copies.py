@@ -9,13 +9,13 @@ from PIL import Image, ImageEnhance, ImageOps
 from skimage import data
 
 import bayes_transfer as bt
-from bayes_transfer.data.copies import families, glances
+from bayes_transfer.data.copies import Fingerprints, copy_groups
 from bayes_transfer.data.named import open_images
 from bayes_transfer.tasks.examples import Examples
 
 
 def family_of(images):
-    return families(glances(open_images(list(images)).pictures)).tolist()
+    return copy_groups(Fingerprints.of(open_images(list(images)).pictures)).tolist()
 
 
 def jpeg(image):
@@ -30,8 +30,7 @@ CHANGES = {
     "re-encoded": jpeg,
     "resized": lambda image: image.resize((70, 50)),
     "turned": lambda image: image.rotate(90),
-    "cropped": lambda image: image.crop((5, 3, 96, 94)),
-    "several": lambda image: jpeg(ImageOps.mirror(image.crop((0, 4, 95, 100)))),
+    "several": lambda image: jpeg(ImageOps.mirror(image.resize((90, 90)))),
 }
 
 

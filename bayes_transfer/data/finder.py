@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Matches', 'Finder']
 
-# %% ../../nbs/data/finder.ipynb #3128e5f1
+# %% ../../nbs/data/finder.ipynb #ad4c3f07
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from urllib.parse import unquote
@@ -34,12 +34,16 @@ def _names_in(folder: str) -> set[str]:
     except (OSError, ValueError):
         return set()
 
-# %% ../../nbs/data/finder.ipynb #fe592401
+# %% ../../nbs/data/finder.ipynb #b8fe6798
 class Finder:
-    """Without a folder, cells are paths and nothing is searched."""
+    """Without a folder, cells are paths and nothing is searched.
 
-    def __init__(self, folder: Path | None) -> None:
+    A cell in `known` names one of a model's own images, whose file need not exist.
+    """
+
+    def __init__(self, folder: Path | None, known: Mapping[str, str] | None = None) -> None:
         self.folder, self._start = folder, f"{folder}/" if folder else ""
+        self._known = known or {}
         self._endings, self._split = cache(self._by_ending), cache(self._split_of)
         self._names = cache(_names_in)
 
@@ -77,12 +81,14 @@ class Finder:
 
     def exact(self, cell: str) -> Matches:
         folder, slash, name = (path := self._literal(cell)).rpartition("/")
-        return (path,) if name in self._names(folder + slash) and walking.is_image(path) else ()
+        if name in self._names(folder + slash) and walking.is_image(path):
+            return (path,)
+        return (self._known[cell],) if cell in self._known else ()
 
     def matches(self, cell: str) -> Matches:
         """The files that a cell could mean."""
         given = cell.replace("\\", "/")
-        if "." in given and (found := self.exact(given)):
+        if ("." in given or cell in self._known) and (found := self.exact(cell)):
             return found
         return self._search(given) or self._search(_as_uploaded(given)) or self.exact(given)
 

@@ -63,7 +63,7 @@ def has_split(source: Path | pd.DataFrame, split: str, options: TableOptions = A
     table = read_table(source, options)
     return split_column(table) is not None and len(_in_split(table, split)) > 0
 
-# %% ../../nbs/data/label_files.ipynb #4fa5cd63
+# %% ../../nbs/data/label_files.ipynb #f46d6050
 ONES = {"1", "1.0", "True", "TRUE", "true"}
 BITS = ONES | {"0", "0.0", "False", "FALSE", "false", ""}
 
@@ -76,24 +76,58 @@ def _others(table: Table) -> list[str]:
     ]
 
 
+def _bit_columns(table: Table) -> list[str]:
+    """The other columns that hold only zeros and ones."""
+    columns = (table.cells[heading] for heading in _others(table))
+    return [column.name for column in columns if column.isin(BITS).all() and not is_index(column)]
+
+
+def _with_new_columns(table: Table, chosen: list[str]) -> list[str]:
+    """In an update, a column of zeros and ones that the first table lacked is a new label."""
+    options = table.options
+    if len(chosen) < 2 or not options.paths or options.states("label"):
+        return chosen
+    earlier = {folded(heading) for heading in (*chosen, *options.remembered.get("unused", []))}
+    return chosen + [heading for heading in _bit_columns(table) if folded(heading) not in earlier]
+
+
+def _headed_as_labels(table: Table, headings: list[str]) -> list[str]:
+    own = [h for h in headings if table.options.raw and folded(h) in ("tag", "tags", "value")]
+    return meaning_labels(headings) or own
+
+
 def stated_labels(table: Table) -> list[str]:
     """The columns that the user or the headings say are the labels."""
     cells, others = table.cells, _others(table)
     if chosen := table.options.chosen("label", list(cells), table.name):
-        return chosen
-    own = [h for h in others if table.options.raw and folded(h) in ("tag", "tags", "value")]
-    if headed := meaning_labels(others) or own:
+        return _with_new_columns(table, chosen)
+    if headed := _headed_as_labels(table, others):
         return [the_only("label", headed, table.name)]
     others = [heading for heading in others if not is_index(cells[heading])]
     return others if len(others) > 1 and cells[others].isin(BITS).all(axis=None) else []
 
 
 def _label_columns(table: Table) -> list[str]:
-    if stated := stated_labels(table):
+    """A column that is headed as the labels is taken even if it is empty."""
+    if stated := stated_labels(table) or _headed_as_labels(table, list(table.cells))[:1]:
         return stated
     others = _others(table)
     others = [heading for heading in others if not is_index(table.cells[heading])] or others
     return [the_only("label", others, table.name)] if others else []
+
+
+def _refuse_predictions(table: Table, columns: list[str]) -> None:
+    """Refuse the column of answers in a table that `predict` wrote."""
+    if table.options.states("label") or columns not in (["label"], ["labels"], ["value"]):
+        return
+    headings, answers = set(table.cells), table.cells[columns[0]].unique()
+    signs = headings & {"unfamiliarity", "mutual_information", *(f"p_{each}" for each in answers)}
+    if signs:
+        raise ValueError(
+            f"{table.name} holds a model's own predictions (it has the column {min(signs)!r}), "
+            "and those are no evidence. Give labels that a person has checked. If these have been, "
+            f"say so with columns={{'label': {columns[0]!r}}} (--columns label={columns[0]})."
+        )
 
 
 def _one_hot(table: Table, rows: pd.DataFrame, columns: list[str]) -> list[str]:
@@ -117,11 +151,13 @@ def _labels(table: Table, rows: pd.DataFrame, columns: list[str]) -> list[str]:
     spelling = {label: usual[folded(label)] for label in counts}
     return [spelling[label] for label in labels]
 
-# %% ../../nbs/data/label_files.ipynb #59ea0b86
+# %% ../../nbs/data/label_files.ipynb #323f96c4
 def _read_as(table: Table, labels: list[str]) -> ReadAs:
     found = ReadAs(rows=len(table.cells), file=table.file)
     if labels:
         found["label"] = labels if len(labels) > 1 else labels[0]
+    if len(labels) > 1 and (unused := [h for h in _bit_columns(table) if h not in labels]):
+        found["unused"] = unused
     if split := split_column(table):
         found["split"] = split
     if table.options.encoding:
@@ -137,6 +173,7 @@ def from_table(table: Table, split: str | None, labelled: bool = True) -> ImageS
     if split and not len(rows):
         raise ValueError(f"{table.name} has no rows in the split {split!r}. Add some.")
     columns = _label_columns(table) if split and labelled else []
+    _refuse_predictions(table, columns)
     labels = _labels(table, rows, columns) if columns and not table.options.raw else None
     hints = labels or rows[[*meaning_labels(list(rows)), table.file][0]].tolist()
     paths = table.finder.paths(

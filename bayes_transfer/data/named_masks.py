@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VOC_CLASSES', 'NAMED', 'Pairs', 'has_validation', 'open_masks', 'locate_images']
 
-# %% ../../nbs/data/named_masks.ipynb #c69518fa
+# %% ../../nbs/data/named_masks.ipynb #a6fb2870
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,10 +23,10 @@ from bayes_transfer.data.masks import (
     MaskFile,
     Reading,
     infer_reading,
+    later_reading,
     make_reading,
-    more_classes,
 )
-from .named import download, is_name, pets_list
+from .named import check_split, download, is_name, pets_list
 from .pictures import Picture
 from .sets import ImageSet, Mask
 from .walking import SPLITS, image_files
@@ -181,9 +181,10 @@ def has_validation(data: Any) -> bool:
         return root.is_dir() and {"train", "val"} <= splits
     return "val" in _inner_splits(list(_matched(root).masks), root).values()
 
-# %% ../../nbs/data/named_masks.ipynb #dcdcdbc7
+# %% ../../nbs/data/named_masks.ipynb #940100ce
 def _named(name: str, split: str) -> Pairs:
     one_of("data set or folder", name, NAMED)
+    check_split(name, split)
     pairs = NAMED[name](split)
     if missing := [image.name for image, mask in pairs.files if not mask.exists()]:
         raise FileNotFoundError(f"{name} has no mask for {listing(missing, 20)}. Unpack it again.")
@@ -209,15 +210,10 @@ def open_masks(
         reading = make_reading(names, [*void, *extra])
     elif reading is None:
         reading = infer_reading([mask for _, mask in files], class_list, ignore)
-    elif more:
-        drawn = [mask for _, mask in files]
-        reading = reading.extended(names) if names else more_classes(reading, drawn, class_list)
-    elif (
-        class_list
-        and (listed := more_classes(reading, [m for _, m in files[:50]], class_list)).classes
-        == reading.classes
-    ):
-        reading = listed  # its own list may number the same classes differently
+    elif names:
+        reading = reading.extended(names) if more else reading
+    else:
+        reading = later_reading(reading, [mask for _, mask in files], class_list, more)
     pictures = [Picture(str(image), image) for image, _ in files]
     masks: list[Mask] = [replace(each, reading=reading) for each in outlines]
     return ImageSet(

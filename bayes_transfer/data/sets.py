@@ -30,7 +30,7 @@ from .deep import PLAIN, Decoding
 from .pictures import NeedsLibrary, Picture
 from ..storage.files import digest
 
-# %% ../../nbs/data/sets.ipynb #7730eac0
+# %% ../../nbs/data/sets.ipynb #b75f894d
 MOST_NPZ_BYTES = 16 * 10**9
 FINGERPRINTED = 10_000  # a larger set is fingerprinted by this many evenly spaced images
 
@@ -60,6 +60,9 @@ class ReadAs(TypedDict, total=False):
     split: str
     encoding: str
     rows: int
+    unused: list[str]  # columns of zeros and ones that were not taken for labels
+    separator: str  # of the tags in a cell; empty if no cell had several
+    tag_columns: bool  # whether each tag had a column of zeros and ones
 
 
 class Description(TypedDict):
@@ -69,8 +72,9 @@ class Description(TypedDict):
     fingerprint: str
     validation_images: NotRequired[int]
     table: NotRequired[ReadAs]
+    content: NotRequired[str]  # a fingerprint that the order of the files does not change
 
-# %% ../../nbs/data/sets.ipynb #81b76b70
+# %% ../../nbs/data/sets.ipynb #bb549e99
 @dataclass(frozen=True, eq=False)
 class ImageSet:
     """Pictures with a label each, a mask each, a row of values each, or none of these."""
@@ -150,12 +154,26 @@ class ImageSet:
         return replace(self, classes=tuple(classes), labels=table[self.labels])
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Depends on content and labels, not on where the files are."""
+    def _digests(self) -> tuple[list[str], list[str]]:
+        """Of the pictures and of the masks."""
         some = range(0, len(self), 1 + len(self) // FINGERPRINTED)
         contents = [digest(self.pictures[i].content()) for i in some]
-        masks = [digest(self.masks[i].open().tobytes()) for i in some] if self.masks else []
-        return digest(contents, masks, self.targets.tolist(), self.classes)
+        return contents, [digest(self.masks[i].open().tobytes()) for i in some if self.masks]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on content and labels, not on where the files are."""
+        return digest(*self._digests, self.targets.tolist(), self.classes)
+
+    @property
+    def unordered_fingerprint(self) -> str:
+        """Depends on content and labels, and up to `FINGERPRINTED` images not on their order."""
+        contents, masks = self._digests
+        if len(contents) < len(self):
+            return self.fingerprint
+        return digest(
+            sorted(zip(contents, masks or self.targets.tolist(), strict=True)), self.classes
+        )
 
     def describe(self) -> Description:
         name, classes = Path(self.name).name, len(self.classes)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SUFFIXES', 'MOST_BYTES', 'TOP', 'Row', 'Grid', 'Sheet', 'cell_text', 'frame_sheet', 'sheets']
 
-# %% ../../nbs/data/sheets.ipynb #240fa77c
+# %% ../../nbs/data/sheets.ipynb #ee582d44
 import csv
 import io
 import json
@@ -20,8 +20,9 @@ import pandas as pd
 from ..basics.checks import library
 from . import sets
 from .columns import TableOptions
+from ..storage.files import unescaped
 
-# %% ../../nbs/data/sheets.ipynb #e9b0cba3
+# %% ../../nbs/data/sheets.ipynb #d83a786f
 SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".jsonl", ".ndjson", ".json"}
 MOST_BYTES = 200 * 10**6
 TOP = 200  # rows that are looked at to choose a sheet, its heading and its column of files
@@ -37,7 +38,7 @@ class Sheet(NamedTuple):
 
 
 def _tidy(rows: Iterable[Iterable[str]]) -> Grid:
-    return [cells for row in rows if any(cells := tuple(map(str.strip, row)))]
+    return [cells for row in rows if any(cells := tuple(map(unescaped, map(str.strip, row))))]
 
 
 def _first(grid: Grid, count: int | None) -> Grid:

@@ -156,12 +156,13 @@ def _doubts(name: str, sheet: Sheet, heading: Row, rows: Grid, left_out: Grid) -
         )
     return doubts
 
-# %% ../../nbs/data/tables.ipynb #dc2be2c1
+# %% ../../nbs/data/tables.ipynb #47cce627
 def read_table(source: Path | pd.DataFrame, options: TableOptions = AUTO) -> Table:
     if isinstance(source, Path):
-        name, finder, offered = str(source), Finder(source.parent), sheets(source, options)
+        name, folder, offered = str(source), source.parent, sheets(source, options)
     else:
-        name, finder, offered = "DataFrame", Finder(None), [frame_sheet(source)]
+        name, folder, offered = "DataFrame", None, [frame_sheet(source)]
+    finder = Finder(folder, options.paths)
     scores = _scores(offered, finder)
     grid = (sheet := max(scores, key=scores.__getitem__)).rows(None)
     at = 0 if sheet.headed else _heading_row(grid[:TOP], finder, options)

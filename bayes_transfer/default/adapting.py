@@ -4,22 +4,26 @@
 
 # %% auto #0
 __all__ = ['FEWEST_TO_JUDGE', 'NOTHING_LEFT', 'FEWEST_EPOCHS', 'USUAL_EPOCHS', 'MOST_EPOCHS', 'CHEAP', 'STEP', 'GENTLE_STEP',
-           'USUAL_LOSS', 'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'steps_for', 'wins', 'Adapting', 'adapted']
+           'USUAL_LOSS', 'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'split_for', 'steps_for', 'wins', 'Adapting', 'adapted']
 
-# %% ../../nbs/default/adapting.ipynb #30a4b87d
+# %% ../../nbs/default/adapting.ipynb #f24f0c88
 import copy
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
+from ..basics.splits import Split
 from ..data.batches import Batches
 from .features import Features
 from .posterior import MATERIAL
 from .prices import Prices
 from .readout import Readout
+from ..inference.calibration import FEWEST_TO_CALIBRATE
+from ..inference.heads import Splits
 from ..networks import batchnorm
 from ..networks.layers import Layered
 from ..networks.network import Network
@@ -31,17 +35,26 @@ from ..training.problem import Problem
 from ..training.records import Chosen
 from ..training.scales import LEARNERS, ScaleLearner
 
-# %% ../../nbs/default/adapting.ipynb #abe939c1
+# %% ../../nbs/default/adapting.ipynb #608da7df
 FEWEST_TO_JUDGE, NOTHING_LEFT = 40, 0.05  # held-out images; an NLL
 FEWEST_EPOCHS, USUAL_EPOCHS, MOST_EPOCHS = 4, 8, 24
 CHEAP = 0.25  # seconds an image
 
 
-def steps_for(f: Features, prices: Prices, nll: float, asked: bool) -> int | str:
+def split_for(splits: Splits) -> Split | None:
+    """The first fold, joined by more until it holds out enough images to calibrate on."""
+    held = np.arange(0)
+    for _, val in splits:
+        held = np.r_[held, val[~np.isin(val, held)]]
+        if len(held) >= FEWEST_TO_CALIBRATE:
+            rows = np.r_[splits[0].train, splits[0].val]
+            return Split(rows[~np.isin(rows, held)], held) if len(rows) >= 2 * len(held) else None
+    return None
+
+
+def steps_for(f: Features, prices: Prices, split: Split, nll: float, asked: bool) -> int | str:
     """The length of the chain, or why there is none."""
-    if not prices.splits:
-        return "no images could be held out to judge it"
-    (taught, held), budget = prices.splits[0], prices.budget
+    (taught, held), budget = split, prices.budget
     epoch = math.ceil(len(taught) / f.recipe.batch_size)
     least = f.recipe.steps if asked else FEWEST_EPOCHS * epoch
     if not asked and (len(held) < FEWEST_TO_JUDGE or nll < NOTHING_LEFT):

@@ -17,7 +17,7 @@ from .stock import Opinion, Stock
 from ..inference.doubts import second_opinion
 from ..networks.layers import PLAIN
 
-# %% ../../nbs/default/opinions.ipynb #23625c74
+# %% ../../nbs/default/opinions.ipynb #bd776556
 AT_ONCE = 2500  # images
 
 
@@ -26,7 +26,7 @@ def _parts(stock: Stock) -> list[Indices]:
     count, labels = -(-len(stock) // AT_ONCE), stock.targets
     if len(stock) < 20 * count * len(np.unique(labels)):
         return np.array_split(np.argsort(labels, kind="stable"), count)
-    return [rows for i in range(count) if len(rows := np.flatnonzero(stock.families % count == i))]
+    return [rows for i in range(count) if len(rows := np.flatnonzero(stock.copies % count == i))]
 
 
 def opinions(stock: Stock, classes: Sequence[str]) -> list[Opinion]:
@@ -35,7 +35,7 @@ def opinions(stock: Stock, classes: Sequence[str]) -> list[Opinion]:
     for rows in track(parts := _parts(stock), len(parts), "auditing"):
         blocks, labels = {name: stock.blocks[name][rows] for name in names}, stock.targets[rows]
         features = Scaling.of(blocks, dict.fromkeys(names, 1 / len(names)))(blocks)
-        probs = second_opinion(features, labels, len(classes), stock.families[rows]).numpy()
+        probs = second_opinion(features, labels, len(classes), stock.copies[rows]).numpy()
         for row, label, each in zip(rows, labels, probs, strict=True):
             found[row] = {classes[i]: float(each[i]) for i in (*np.argsort(-each)[:5], label)}
-    return [stock.taught.get(key, found[row]) for row, key in enumerate(stock.digests)]
+    return [stock.taught.get(key, found[row]) for row, key in enumerate(stock.seen.ids)]

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['MOST_NUMBERS', 'ENOUGH_FOR_SMALL_SHARES', 'ANCHORS', 'MATERIAL', 'DOUBTFUL', 'CLEAR', 'worth_keeping', 'anchors_of',
-           'spread_of', 'Contest']
+           'spread_of', 'clusters_found', 'Contest']
 
-# %% ../../nbs/default/posterior.ipynb #40298cba
+# %% ../../nbs/default/posterior.ipynb #295022e1
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -20,12 +20,13 @@ from .features import Lens
 from .readout import Readout, Scaling
 from .stock import Stock
 from ..inference.calibration import FEWEST_TO_CALIBRATE, UNCALIBRATED, Calibration
-from ..inference.handed_on import agreement, fit_under, lead, surprises
+from ..inference.handed_on import agreement, fit_under, lead, only_among, surprises
 from ..inference.heads import Splits, fit_heads, weigh
 from bayes_transfer.inference.laplace import (
     Laplace,
     Spread,
-    left_out_variances,
+    held_out_variances,
+    kept_rank,
     principal_rows,
     with_bias,
 )
@@ -60,12 +61,13 @@ def worth_keeping(
             kept[name], width = shares[name], width + blocks[name].shape[1]
     return {name: share / sum(kept.values()) for name, share in kept.items()} or {"last": 1.0}
 
-# %% ../../nbs/default/posterior.ipynb #6a1d756d
-ANCHORS = 400
+# %% ../../nbs/default/posterior.ipynb #073ba4b5
+ANCHORS = 500
 
 
-def anchors_of(stock: Stock, strata: Indices) -> Indices:
-    order = np.argsort(stock.digests, kind="stable")
+def anchors_of(stock: Stock, strata: Indices, among: Indices) -> Indices:
+    """The rows, of those in `among`, that give the posterior its directions."""
+    order = among[np.argsort(np.array(stock.seen.ids)[among], kind="stable")]
     return order[subset(strata[order], min(ANCHORS, len(order)), seed=0)]
 
 
@@ -73,12 +75,19 @@ def spread_of(
     rows: Tensor, groups: Indices, curvature: Tensor, precision: float, images: float
 ) -> tuple[Spread, Tensor]:
     """Also each own row's variance without its group. Rows beyond `groups` are a prior's."""
-    left_out = left_out_variances(rows, precision / float(curvature.mean()), groups)
+    rank = min(kept_rank(len(groups)) + len(rows) - len(groups), ANCHORS)
+    left_out = held_out_variances(rows, precision / float(curvature.mean()), groups, rank)
     numbers = {"precision": torch.tensor(precision), "images": torch.tensor(images)}
-    usual = left_out.sort().values
-    return Spread(rows=principal_rows(rows), curvature=curvature, usual=usual, **numbers), left_out
+    kept, usual = principal_rows(rows)[:rank].clone(), left_out.sort().values
+    return Spread(rows=kept, curvature=curvature, usual=usual, **numbers), left_out
 
-# %% ../../nbs/default/posterior.ipynb #c9206c46
+
+def clusters_found(stock: Stock) -> Chosen:
+    """What the record says of the clusters."""
+    sizes = stock.cluster_sizes()
+    return Chosen(clusters={"count": len(sizes), "images": int(sizes.sum())}) if len(sizes) else {}
+
+# %% ../../nbs/default/posterior.ipynb #4125b9bf
 MATERIAL = 0.02  # nats. Where every head is nearly always right, a lead means nothing
 DOUBTFUL, CLEAR = 2, 4  # a prior's agreement with the labels, in standard errors
 
@@ -90,6 +99,7 @@ class Contest:
     lens: Lens
     stock: Stock
     splits: Splits
+    ignoring_clusters: Splits = ()
 
     @cached_property
     def _prior(self) -> Laplace | None:
@@ -112,14 +122,18 @@ class Contest:
     def _agreement(self) -> float:
         if self._prior is None:
             return 0.0
-        x = self._priors_scaling(self.stock.blocks)
-        return agreement(self._prior, x, self.stock.targets, self.task.likelihood)
+        rows = self.stock.new_to_prior
+        x = self._priors_scaling(self.stock.blocks)[rows]
+        return agreement(self._prior, x, self.stock.targets[rows], self.task.likelihood)
 
     def _handed_on(self) -> dict[str, Readout]:
         if self.stock.prior is None or self._prior is None or not self._agreement > DOUBTFUL:
             return {}
-        x, lens = (scaling := self._priors_scaling)(self.stock.blocks), self.lens
-        heads = fit_under(self._prior, x, self.stock.targets, self.splits, self.task.likelihood)
+        scaling, lens, rows = self._priors_scaling, self.lens, self.stock.new_to_prior
+        x, targets = scaling(self.stock.blocks)[rows], self.stock.targets[rows]
+        heads = fit_under(
+            self._prior, x, targets, only_among(self.splits, rows), self.task.likelihood
+        )
         lens = lens._replace(views=lens.views[:1]) if PLAIN in scaling.widths else lens
         return {
             "prior": Readout(lens, scaling, self.stock.prior.info["shares"], self.splits, heads)
@@ -159,11 +173,25 @@ class Contest:
             chosen["scale"] = self._prior.precision / heads.precision
         return readout, chosen
 
+    def decided(self, shares: dict[str, float]) -> tuple[Readout, Chosen]:
+        """The winning head. Where clusters were held out, it is also scored on random folds."""
+        readout, chosen = self.winner(self.entrants(shares))
+        if self.ignoring_clusters:
+            other = replace(self, splits=self.ignoring_clusters)
+            again = (
+                other._handed_on()["prior"]
+                if chosen["head"] == "prior"
+                else other._own(readout.lens, readout.shares)
+            )
+            chosen["estimates"]["similar_images"] = other.estimate(again.heads.held_out)
+        return readout, chosen | clusters_found(self.stock)
+
     def _leads(self, readout: Readout, rival: Readout, errors: int = 1) -> bool:
         if not self.splits:
             return False
         (ours, rows), (theirs, _) = (self._pooled(r.heads.held_out) for r in (readout, rival))
-        gain, error = lead([ours], [theirs], self.stock.targets[rows], self.task.likelihood)
+        targets, groups = self.stock.targets[rows], self.stock.groups[rows]
+        gain, error = lead([ours], [theirs], targets, self.task.likelihood, groups)
         return gain > max(errors * error, MATERIAL)
 
     def calibration(self, held_out: Sequence[Array], variance: Array) -> Calibration:
@@ -178,11 +206,12 @@ class Contest:
 
     def predictor(self, readout: Readout, chosen: Chosen, hardware: Hardware) -> Predictor:
         stock, heads, likelihood = self.stock, readout.heads, self.task.likelihood
+        own = stock.new_to_prior if chosen["head"] == "prior" else np.arange(len(stock))
         x, anchors = (
             readout.scaling(stock.blocks),
-            anchors_of(stock, likelihood.strata(stock.targets)),
+            anchors_of(stock, likelihood.strata(stock.targets), own),
         )
-        rows, images = with_bias(x[anchors]), len(stock) / len(anchors)
+        rows, images = with_bias(x[anchors]), len(own) / len(anchors)
         if chosen["head"] == "prior" and self._prior is not None:
             rows = torch.cat([rows, self._prior.rows / (images * max(chosen["scale"], 1)) ** 0.5])
         means = heads.held_out or [likelihood.mean(logits(heads.weights[-1], x)).numpy()]

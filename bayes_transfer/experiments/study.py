@@ -80,7 +80,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #72477405
+# %% ../../nbs/experiments/study.ipynb #2073cbb3
 class Study:
     """Checks the parameters and opens the data. `None` takes the preset's value.
 
@@ -245,7 +245,7 @@ class Study:
         return fitter
 
     def _score(self, model: Model) -> dict[str, Any]:
-        shifted = {"shifted": model.evaluate(self.shifted)} if self.shifted else {}
+        shifted = {"shifted": model._scores(self.shifted)} if self.shifted else {}
         return model._tested(self.test) | shifted
 
     def _fit(self, variant: Variant, n: int | None, seed: int, key: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@
 __all__ = ['Corrupted', 'shifted_set', 'unfamiliar_set', 'at_most', 'assessment_sets', 'default_sizes', 'calibration_set',
            'Assessed', 'assess']
 
-# %% ../../nbs/experiments/trust.ipynb #a212ef4f
+# %% ../../nbs/experiments/trust.ipynb #04ad7a78
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,9 +17,10 @@ from .. import api, uncertainty
 from ..basics import splits
 from ..basics.seeds import generator
 from ..classification import Classifier
-from ..data.copies import pixel_digests
+from ..data.copies import Fingerprints
 from ..data.named import open_images
 from ..data.pictures import Picture
+from ..data.seen import SeenImages
 from ..data.sets import ImageSet
 from .records import Run
 from .study import Study
@@ -73,7 +74,7 @@ def assessment_sets(
         images.check_readable()
     return sets
 
-# %% ../../nbs/experiments/trust.ipynb #c497a797
+# %% ../../nbs/experiments/trust.ipynb #df8fb77d
 def default_sizes(study: Study) -> list[int | None]:
     """The preset's sizes and a small one, leaving a tenth of the pool to calibrate on."""
     most = len(study.pool) * 9 // 10
@@ -88,8 +89,8 @@ def calibration_set(study: Study, n: int | None, seed: int, count: int) -> Image
     spare = study.pool.subset(
         np.array([i for i in order if study.pool.pictures[i] not in used][:count], np.int64)
     )
-    seen = set(pixel_digests(train))
-    spare = spare.subset(np.flatnonzero([key not in seen for key in pixel_digests(spare)]))
+    seen = SeenImages.of(Fingerprints.of(train.pictures))
+    spare = spare.subset(np.flatnonzero(~seen.overlap(spare.pictures).trained_on))
     if len(spare) < 20:
         raise ValueError(
             f"Only {len(spare)} training images are left to calibrate on, and 20 are needed. "

@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['ChainFitter']
 
-# %% ../../nbs/fitters/by_chains.ipynb #c5394853
+# %% ../../nbs/fitters/by_chains.ipynb #b37416f2
 import copy
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from ..basics.progress import Stage, as_a_whole, log
+from ..basics.splits import Split
+from ..default.posterior import clusters_found
+from ..default.stock import Stock
 from .fitter import Fit, Fitter, Outcome
 from ..inference.calibration import Calibration
 from ..networks import hardware
@@ -25,7 +28,7 @@ from ..training.problem import ProbedProblem, Problem
 from ..training.records import Chosen
 from ..training.stages import Stages, described
 
-# %% ../../nbs/fitters/by_chains.ipynb #474c1dac
+# %% ../../nbs/fitters/by_chains.ipynb #48f79b27
 @dataclass(kw_only=True)
 class ChainFitter(Fitter):
     backbone: Backbone
@@ -45,11 +48,24 @@ class ChainFitter(Fitter):
         machine = hardware.choose(self.device, recipe.mixed_precision, self.work.ranks)
         validation = self.examples.validation(recipe.val_fraction, self.seed)
         problem = Problem(task, self.examples.images, self.backbone, recipe, machine, self.seed)
+        splits, self._chosen = validation.splits, Chosen(notes=validation.notes)
         if task.has_probe and recipe.head == "probe":
-            problem = ProbedProblem(**vars(problem), splits=validation.splits)
-        self._chosen = Chosen(head_precision=problem.head_precision, notes=validation.notes)
+            problem = ProbedProblem(**vars(problem), splits=splits)
+            problem.splits = splits = self._by_clusters(problem) or splits
+        self._chosen["head_precision"] = problem.head_precision
         self._seconds = time.perf_counter() - started
-        return Stages(problem, validation.splits[0], self.work)
+        return Stages(problem, splits[0], self.work)
+
+    def _by_clusters(self, problem: ProbedProblem) -> list[Split]:
+        """Splits that hold out whole clusters. It is empty if there are none."""
+        examples = self.examples
+        if not examples.finds_clusters:
+            return []
+        stock = Stock.of(examples, {"last": problem.features.cpu()}, []).clustered(by_class=True)
+        stock = replace(stock, clusters=problem.hardware.ranks.agreed(stock.clusters))
+        self._chosen.update(clusters_found(stock))
+        splitter = examples.splitter(self.recipe.val_fraction, self.seed)
+        return stock.folds(stock.targets, splitter).splits if "clusters" in self._chosen else []
 
     def taking(self, approach: Approach, judge: Self | None = None) -> Self:
         """A fitter for another method, which shares this one's probe and searches, or `judge`'s."""

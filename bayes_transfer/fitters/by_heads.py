@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['default_recipe', 'Settled', 'DefaultFitter', 'HeadFitter']
 
-# %% ../../nbs/fitters/by_heads.ipynb #0394e127
+# %% ../../nbs/fitters/by_heads.ipynb #eda25963
 import math
 import time
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..basics.checks import updated
 from ..basics.progress import Stage, Whole, as_a_whole, log, track
-from ..basics.splits import Indices
+from ..basics.splits import Indices, Split
 from ..data.plausible import imbalance
+from ..data.seen import Use
 from ..data.sets import ImageSet
 from ..default import adapting
 from ..default.budget import Budget
@@ -30,12 +32,13 @@ from ..default.opinions import opinions
 from ..default.posterior import MOST_NUMBERS, Contest, worth_keeping
 from ..default.prices import Prices
 from ..default.readout import Readout
-from ..default.screen import Screen, sample
+from ..default.screen import Screen, sample, shares_for
 from ..default.stock import Stock
 from .fitter import Fit, Fitter, Outcome
-from .summary import has_a_use, summary, warn_unused
+from .summary import enough_new, has_a_use, summary, warn_unused
 from ..inference.calibration import UNCALIBRATED
 from ..inference.handed_on import lead
+from ..inference.heads import Splits
 from ..inference.probe import PENALTIES
 from ..networks import hardware
 from ..networks.backbones import Backbone
@@ -46,7 +49,7 @@ from ..rescale import Diverged
 from ..tasks.task import SampledTask
 from ..training.records import Chosen
 
-# %% ../../nbs/fitters/by_heads.ipynb #d35ba246
+# %% ../../nbs/fitters/by_heads.ipynb #02f75e67
 def default_recipe(images: int) -> Recipe:
     """Three epochs. The first view is the whole image, so nothing at its edges is missed."""
     steps = min(max(40, 3 * math.ceil(images / Recipe.batch_size)), 5000)
@@ -81,7 +84,12 @@ class Settled(NamedTuple):
     readout: Readout
     chosen: Chosen
 
-# %% ../../nbs/fitters/by_heads.ipynb #a87a4233
+    @property
+    def layer_shares(self) -> dict[str, float]:
+        """The shares of the blocks that the head reads. The probe has none."""
+        return {} if PLAIN in self.readout.shares else self.readout.shares
+
+# %% ../../nbs/fitters/by_heads.ipynb #804af6d0
 @dataclass(kw_only=True)
 class DefaultFitter(Fitter):
     """What is None, and any size that `settings` lacks, is chosen."""
@@ -95,7 +103,7 @@ class DefaultFitter(Fitter):
     def key(self) -> str:
         size, given = self.settings.get("image_size"), self.backbone
         backbone = given.behaviour(size or sizes_for(given)[0]) if given else None
-        return self._key(backbone, self.prior, self.settings, self.time_budget)
+        return self._key(backbone, self.prior, self.settings, self.time_budget, "clusters")
 
     def fit(self) -> Fit:
         self._started = time.perf_counter()
@@ -120,10 +128,14 @@ class DefaultFitter(Fitter):
         return budget
 
     def _handed_on(self) -> HeadPrior | None:
-        prior, task, classes = self.prior, self.examples.task, self.examples.train.classes
-        return prior if isinstance(prior, HeadPrior) and has_a_use(prior, task, classes) else None
+        prior, examples = self.prior, self.examples
+        if not isinstance(prior, HeadPrior) or not has_a_use(
+            prior, examples.task, examples.train.classes
+        ):
+            return None
+        return prior if enough_new(Stock.of(examples, {}, []).under(prior)) else None
 
-# %% ../../nbs/fitters/by_heads.ipynb #af33eddb
+# %% ../../nbs/fitters/by_heads.ipynb #945ac293
 class HeadFitter(DefaultFitter):
     @property
     def _insists(self) -> bool:
@@ -144,17 +156,36 @@ class HeadFitter(DefaultFitter):
         prices = Prices(budget, len(data), len(data.classes), self.splits, rows, splits, decoding)
         pinned = self.backbone is not None and "image_size" in self.settings
         thrifty = not (budget.given or pinned or self.examples.task.chooses_views)
-        return Screen(prices, self._insists, progress, likelihood, thrifty)
+        return Screen(
+            prices,
+            self._insists,
+            progress,
+            likelihood,
+            partial(self._screen_splits, prices),
+            thrifty,
+        )
+
+    def _screen_splits(self, prices: Prices, blocks: Blocks) -> Splits:
+        """Folds of the screened images, which hold out any clusters among them."""
+        order, task = np.argsort(prices.rows), self.examples.task
+        examples = self.examples.subset(prices.rows[order])
+        stock = Stock.of(examples, {name: block[order] for name, block in blocks.items()}, [])
+        stock = stock.clustered(task.one_class_an_image)
+        splitter = examples.splitter(self._recipe.val_fraction, self.seed)
+        splits = stock.folds(task.likelihood.strata(stock.targets), splitter).splits
+        if not (splits and len(stock.cluster_sizes())):
+            return prices.screen_splits
+        return [
+            Split(order[train], order[val]) for train, val in splits[: len(prices.screen_splits)]
+        ]
 
     def _features(self, backbone: Backbone, size: int) -> Features:
         backbone.width(size)  # names the remedy if it cannot take this size
         recipe = replace(self._recipe, image_size=size)
         return Features(backbone, recipe, self._data, self._machine, self.work)
 
-    def _blocks(
-        self, f: Features, screen: Screen, needed: list[str]
-    ) -> tuple[Blocks, dict[str, float]]:
-        """The features of all the images, and the shares of those blocks that are worth keeping."""
+    def _blocks(self, f: Features, screen: Screen, needed: list[str]) -> Blocks:
+        """The features of all the images. A large set keeps only the blocks that are worth it."""
         prices, rows, views = screen.prices, np.arange(len(f.data)), len(f.views)
         price, heads = prices.features(f, views), 4 * prices.heads(f.width)
         some = len(prices.rows) < len(rows)
@@ -162,32 +193,32 @@ class HeadFitter(DefaultFitter):
         screen.progress.begin(
             Stage("features", price, batches, heads + self._insists * prices.adapting(f))
         )
-        blocks, shares = f.read(prices.rows, f.views), {}
-        if self.splits:
-            targets, splits = f.data.targets[prices.rows], prices.screen_splits
+        blocks, names = f.read(prices.rows, f.views), []
+        if (
+            some
+            and len(rows) * sum(block.shape[1] for block in blocks.values()) > MOST_NUMBERS // 4
+        ):
+            targets, splits = f.data.targets[prices.rows], screen.splits(blocks)
             shares = worth_keeping(blocks, targets, splits, screen.likelihood, _room(f, prices))
+            names = sorted({PLAIN, "last", *shares, *needed})
         if not np.array_equal(prices.rows, rows):
-            every = (
-                len(rows) * sum(block.shape[1] for block in blocks.values()) <= MOST_NUMBERS // 4
-            )
-            blocks = f.read(
-                rows, f.views, [] if every else sorted({PLAIN, "last", *shares, *needed})
-            )
+            blocks = f.read(rows, f.views, names)
         prices.budget.settle(f"features of {f}", price)
-        return blocks, shares
+        return blocks
 
     def _settle(self, f: Features, screen: Screen, prior: HeadPrior | None = None) -> Settled:
-        (blocks, shares), prices = (
-            self._blocks(f, screen, list(prior.info["widths"]) if prior else []),
-            screen.prices,
-        )
-        price = prices.heads(f.width) + prices.heads(sum(blocks[k].shape[1] for k in shares))
+        task, prices = self.examples.task, screen.prices
+        needed = list(prior.info["widths"]) if prior else []
+        stock = Stock.of(self.examples, self._blocks(f, screen, needed), f.views).under(prior)
+        stock = stock.clustered(task.one_class_an_image)
+        splitter = self.examples.splitter(f.recipe.val_fraction, self.seed)
+        folds = stock.folds(task.likelihood.strata(stock.targets), splitter)
+        shares = shares_for(stock, folds.splits, task.likelihood, self.seed, _room(f, prices))
+        price = prices.heads(f.width) + prices.heads(sum(stock.blocks[k].shape[1] for k in shares))
         later = self._insists * prices.adapting(f)
         screen.progress.begin(Stage("heads", price, 2 * len(PENALTIES), later))
-        stock = replace(Stock.of(self.examples, blocks, f.views), prior=prior)
-        del blocks  # the stock has them in half the memory
-        contest = Contest(self.examples.task, f.data.classes, f.lens, stock, self.splits)
-        settled = Settled(f, contest, *contest.winner(contest.entrants(shares)))
+        contest = Contest(task, f.data.classes, f.lens, stock, *folds)
+        settled = Settled(f, contest, *contest.decided(shares))
         prices.budget.settle(f"heads on {f}", price)
         return settled
 
@@ -214,23 +245,36 @@ class HeadFitter(DefaultFitter):
         return self._settle(f, screen)
 
     def _on_adapted(self, f: Features, frozen: Settled, screen: Screen) -> Settled:
-        """The same blocks are read, and the first fold alone is held out."""
-        stock, (taught, _) = frozen.contest.stock, self.splits[0]
+        """The same blocks are read, and only the images that did not train them are held out."""
+        stock, (taught, _) = frozen.contest.stock, frozen.readout.splits[0]
         batches = len(f.views) * math.ceil(len(stock) / 32)
         screen.progress.begin(Stage("features", screen.prices.after_adapting(f), batches, 0))
         blocks = f.read(np.arange(len(stock)), f.views, sorted(stock.blocks))
-        said, stock = opinions(stock, f.data.classes), Stock.of(self.examples, blocks, f.views)
-        stock = replace(stock, taught={stock.digests[row]: said[row] for row in taught})
-        contest = replace(frozen.contest, lens=f.lens, stock=stock, splits=self.splits[:1])
-        shares = {} if PLAIN in frozen.readout.shares else frozen.readout.shares
-        return Settled(f, contest, *contest.winner(contest.entrants(shares)))
+        said = opinions(stock, f.data.classes)
+        stock = replace(
+            stock,
+            blocks=Stock.of(self.examples, blocks, f.views).blocks,
+            seen=stock.seen.with_use(taught, Use.FINE_TUNING),
+            taught={stock.seen.ids[row]: said[row] for row in taught},
+        )
+        contest = Contest(
+            self.examples.task, f.data.classes, f.lens, stock, frozen.readout.splits[:1]
+        )
+        settled = Settled(f, contest, *contest.decided(frozen.layer_shares))
+        if similar := frozen.chosen["estimates"].get("similar_images"):
+            settled.chosen["estimates"]["similar_images"] = similar  # only the frozen one can say
+        return settled
 
     def _adapted(self, frozen: Settled, screen: Screen, task: SampledTask) -> Settled | str:
         """Or why the backbone stays as it is."""
-        (f, _, readout, chosen), prices = frozen, screen.prices
-        nll = chosen["estimates"].get("model", {}).get("nll", 0)
-        if isinstance(steps := adapting.steps_for(f, prices, nll, self._insists), str):
+        (f, contest, readout, chosen), prices = frozen, screen.prices
+        if (split := adapting.split_for(contest.splits)) is None:
+            return "not tried: too few images could be held out to judge and calibrate it"
+        nll = chosen["estimates"]["model"]["nll"]
+        if isinstance(steps := adapting.steps_for(f, prices, split, nll, self._insists), str):
             return f"not tried: {steps}"
+        if len(split.val) != len(contest.splits[0].val):
+            readout = replace(contest, splits=[split]).entrants(frozen.layer_shares)[chosen["head"]]
         later = prices.after_adapting(f)
         screen.progress.begin(Stage("sampling", steps * prices.step(f), steps, later))
         prior = self.prior if isinstance(self.prior, GaussianPrior) else None
@@ -238,10 +282,10 @@ class HeadFitter(DefaultFitter):
             moved, how = adapting.adapted(f, task, readout, steps, prior, self.seed)
         except Diverged:
             return "diverged"
-        settled, truth = self._on_adapted(moved, frozen, screen), f.data.targets[self.splits[0].val]
-        gain, error = lead(
-            settled.readout.heads.held_out, readout.heads.held_out[:1], truth, task.likelihood
-        )
+        settled = self._on_adapted(moved, frozen._replace(readout=readout), screen)
+        truth, groups = f.data.targets[split.val], contest.stock.groups[split.val]
+        ours, theirs = settled.readout.heads.held_out, readout.heads.held_out[:1]
+        gain, error = lead(ours, theirs, truth, task.likelihood, groups)
         log.info(f"  adapted: NLL {-gain:+.3f} ± {error:.3f} against the frozen backbone")
         if not adapting.wins(gain, error, len(truth)):
             return "did not beat the head alone"
@@ -285,5 +329,6 @@ class HeadFitter(DefaultFitter):
         if predictor.calibration != UNCALIBRATED:
             chosen["softmax_temperature"] = predictor.calibration.softmax_temperature
         log.info(summary(f"Chose {f}", chosen, bool(imbalance(f.data))))
-        outcome = Outcome(predictor, chosen, prior, len(splits[0].val), self._seconds, stock)
+        held = sum(len(val) for _, val in contest.splits[:1])
+        outcome = Outcome(predictor, chosen, prior, held, self._seconds, stock)
         return self._finished(frozen.features.backbone, f.recipe, outcome, self._asked)

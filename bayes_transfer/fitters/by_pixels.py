@@ -6,7 +6,7 @@
 __all__ = ['SIZES', 'SCREENED', 'STEPS', 'AN_IMAGE', 'IN_ALL', 'LEAST', 'OPERATIONS', 'A_STEP', 'LARGE', 'MIRRORED', 'pixels_for',
            'stock_of', 'Candidate', 'Tried', 'PixelFitter']
 
-# %% ../../nbs/fitters/by_pixels.ipynb #f049f188
+# %% ../../nbs/fitters/by_pixels.ipynb #f8c882fd
 import math
 import warnings
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ import torch
 
 from ..basics.checks import updated
 from ..basics.progress import Stage, Whole, log, track
-from ..basics.splits import Indices
+from ..basics.splits import Indices, Splitter
 from ..data.masks import IGNORED
 from ..default import pixel_rows
 from ..default.budget import Stopwatch
@@ -27,7 +27,6 @@ from bayes_transfer.default.pixel_posterior import (
     Entrant,
     PixelContest,
     Standard,
-    described,
     laplaces,
     mask_strata,
 )
@@ -77,7 +76,7 @@ class Tried(NamedTuple):
     contest: PixelContest
     entrant: Entrant
 
-# %% ../../nbs/fitters/by_pixels.ipynb #1f62c263
+# %% ../../nbs/fitters/by_pixels.ipynb #c7143777
 class PixelFitter(DefaultFitter):
     def _networks(self) -> tuple[Backbone, Network]:
         """A convolutional backbone of the user's is the fine network too."""
@@ -118,17 +117,20 @@ class PixelFitter(DefaultFitter):
             try:
                 found.append(Rows(**read_tensors(path)[0]))
             except (FileNotFoundError, Damaged):
-                one, key = images.subset(np.array([row])), [self.examples.digests[row]]
+                one, key = images.subset(np.array([row])), [self.examples.seen.ids[row]]
                 found += pixel_rows.read_rows(each.reader, one, key, count, flip, self._machine)
                 if self.work.lasts:
                     write_tensors(path, found[-1]._asdict())
         return pixel_rows.stacked(found)
 
-    def _contest(self, stock: Stock, folds: int, steps: int) -> PixelContest:
-        splits = stock.splits(mask_strata(stock.targets), self._recipe.val_fraction, self.seed)
-        return PixelContest(
-            len(self.examples.train.classes), stock, splits[:folds], self.seed, steps
+    def _contest(self, stock: Stock, count: int, steps: int) -> PixelContest:
+        stock, splitter = (
+            stock.clustered(by_class=False),
+            Splitter(self._recipe.val_fraction, self.seed),
         )
+        splits, ignoring_clusters = stock.folds(mask_strata(stock.targets), splitter)
+        classes = len(self.examples.train.classes)
+        return PixelContest(classes, stock, splits[:count], self.seed, steps, ignoring_clusters)
 
     def _heads(self, count: int, steps: int | None = None) -> float:
         return count * (steps or STEPS) * A_STEP / self.budget.host
@@ -158,7 +160,7 @@ class PixelFitter(DefaultFitter):
         (backbone, fine), images = self._networks(), self.examples.images
         self.budget.settle("opening", downloading=True)
         assert images.masks is not None
-        some = np.sort(np.argsort(self.examples.digests)[:SCREENED])
+        some = np.sort(np.argsort(self.examples.seen.ids)[:SCREENED])
         detail = pixel_rows.detail_needed(images.masks[row].open() for row in some)
         sizes = [self.settings["image_size"]] if "image_size" in self.settings else [*SIZES]
         sizes += [LARGE] * (len(sizes) > 1 and self._machine.device.type != "cpu")
@@ -206,7 +208,7 @@ class PixelFitter(DefaultFitter):
         self._progress.begin(Stage("features", price, len(everything) + 15, 0))
         standard = Standard(*(tensors[name].float() for name in Standard._fields))
         stock = stock_of(examples, self._rows(each, everything, self._flips(each)), standard)
-        contest = self._contest(replace(stock, prior=prior), 5, STEPS)
+        contest = self._contest(stock.under(prior), 5, STEPS)
         places = examples.task.places(examples.train.classes, prior.classes)
         entrant = contest.under(laplaces(prior, places), Entrant(contest.judged()))
         self.budget.settle("the prior", price)
@@ -226,7 +228,7 @@ class PixelFitter(DefaultFitter):
             raise ValueError("The masks label fewer than two classes. Check them, and ignore=.")
         predictor = contest.predictor(entrant, backbone, reader, tried.standard, machine)
         held = sum(len(val) for _, val in contest.splits[:1])
-        chosen = described(entrant, len({row for _, val in contest.splits for row in val}))
+        chosen = contest.described(entrant)
         chosen.update(
             Chosen(backbone=backbone.spec.name, image_size=reader.sizes[0], screened=self._scores)
         )

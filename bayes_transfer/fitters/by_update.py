@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['GROWTH', 'backbone_of', 'Update']
 
-# %% ../../nbs/fitters/by_update.ipynb #45121c62
+# %% ../../nbs/fitters/by_update.ipynb #12e43014
 import copy
 import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -19,15 +18,18 @@ import torch
 
 from ..basics.checks import listing
 from ..basics.progress import log, track
-from ..basics.splits import Indices
-from ..data.copies import pixel_digests
+from ..basics.splits import Indices, Splitter
+from ..data.copies import Fingerprints
 from ..data.sets import ImageSet
+from ..data.targets import refuse_unknown_tags
 from ..default.features import Lens
-from ..default.posterior import MOST_NUMBERS, Contest, worth_keeping
-from ..default.screen import sample
+from ..default.posterior import MOST_NUMBERS, Contest
+from ..default.screen import shares_for
 from ..default.stock import Stock
+from . import corrections
+from .corrections import Matches
 from .fitter import Fit, prior_record
-from .leaks import without_leaks
+from .leaks import warn_of_labels
 from .summary import summary
 from ..inference.calibration import UNCALIBRATED
 from ..networks.backbones import Backbone
@@ -38,24 +40,7 @@ from ..tasks.examples import Examples
 from ..training.records import Chosen, Record, versions
 from ..uncertainty import Array
 
-# %% ../../nbs/fitters/by_update.ipynb #82fd14df
-def _by_path(images: ImageSet, stock: Stock) -> dict[int, str]:
-    """The digest of each row that names a training image, and no file that is here."""
-    known, heading = (
-        dict(zip(stock.names, stock.digests, strict=True)),
-        (images.read_as or {}).get("file"),
-    )
-    cells = images.names if images.cells is None else images.cells.get(heading, images.names)
-    found = {}
-    for row, (picture, cell) in enumerate(zip(images.pictures, map(str, cells), strict=True)):
-        if isinstance(path := picture.source, Path):
-            if not path.exists() and picture.name in known:
-                found[row] = known[picture.name]
-            elif cell in known and not (path.exists() and picture.name.endswith(cell)):
-                found[row] = known[cell]  # and not another file that happens to have its name
-    return found
-
-
+# %% ../../nbs/fitters/by_update.ipynb #4bb7f7e6
 def _retargeted(targets: Array, places: Sequence[int], count: int) -> Array:
     """In terms of a longer list of classes."""
     if targets.dtype.kind != "f":
@@ -63,17 +48,6 @@ def _retargeted(targets: Array, places: Sequence[int], count: int) -> Array:
     wider = np.zeros((len(targets), count), targets.dtype)
     wider[:, places] = targets
     return wider
-
-
-def _corrected(stock: Stock, digests: Sequence[str], targets: Array) -> tuple[Stock, int]:
-    """Also how many images changed."""
-    rows, new = dict(zip(digests, range(len(digests)), strict=True)), stock.targets.copy()
-    for row, key in enumerate(stock.digests):
-        if key in rows:
-            new[row] = targets[rows[key]]
-    return replace(stock, targets=new), int(
-        (new != stock.targets).reshape(len(new), -1).any(1).sum()
-    )
 
 # %% ../../nbs/fitters/by_update.ipynb #75bf0e03
 GROWTH = 3
@@ -97,7 +71,7 @@ def backbone_of(fit: Fit) -> Backbone:
     module = copy.deepcopy(net.backbone).cpu().requires_grad_(True)
     return Backbone(fit.backbone, module, copy.deepcopy(getattr(net, "source", None)))
 
-# %% ../../nbs/fitters/by_update.ipynb #8ec451ab
+# %% ../../nbs/fitters/by_update.ipynb #a254ecfc
 @dataclass
 class Update:
     """`images` have the model's classes, and perhaps more."""
@@ -112,59 +86,84 @@ class Update:
         """The new images' stock, and whether each is unfamiliar."""
         predictor, pictures, views = self.fit.predictor, examples.train.pictures, self.stock.views
         assert isinstance(net := predictor.samples[0], Layered) and predictor.spread is not None
-        batches, found, variances = (
-            view_batches(pictures, self.fit.recipe.image_size, views),
-            [],
-            [],
-        )
+        batches, found, outputs = view_batches(pictures, self.fit.recipe.image_size, views), [], []
         for pixels in track(batches, -(-len(pictures) // 32), "features"):
             with predictor.hardware.autocast():
                 blocks = net.blocks(pixels.to(predictor.hardware.device))
-            variances.append(predictor.spread(net.joined(blocks)))
+            outputs.append(predictor.from_features(net.joined(blocks)))
             found.append({name: blocks[name].cpu() for name in self.stock.blocks})
         joined = {name: torch.cat([each[name] for each in found]) for name in self.stock.blocks}
-        return Stock.of(examples, joined, views), predictor.spread.unusual(torch.cat(variances))
+        strange = predictor.spread.unusual(torch.cat([each.variance for each in outputs]))
+        said = torch.cat([each.probs for each in outputs]).cpu().numpy()[~strange]
+        targets = examples.train.targets[~strange]
+        self.fit.task.check_new_targets(targets, said, self.stock.targets, predictor.calibration)
+        return Stock.of(examples, joined, views), strange
+
+    @property
+    def _splitter(self) -> Splitter:
+        return Splitter(self.fit.recipe.val_fraction, self.fit.record["seed"])
 
     def _settle(self, stock: Stock, classes: Sequence[str]) -> tuple[Predictor, Chosen]:
-        fit, likelihood, seed = self.fit, self.fit.task.likelihood, self.fit.record["seed"]
+        fit, likelihood, room = self.fit, self.fit.task.likelihood, MOST_NUMBERS // len(stock)
         assert isinstance(net := fit.predictor.samples[0], Layered)
-        splits = stock.splits(
-            strata := likelihood.strata(stock.targets), fit.recipe.val_fraction, seed
+        folds = stock.folds(likelihood.strata(stock.targets), self._splitter)
+        shares = shares_for(
+            stock, folds.splits, likelihood, fit.record["seed"], lambda width: width <= room
         )
-        (rows, some), shares = sample(strata, splits, seed), {}
-        if splits:
-            blocks, room = {k: v[rows] for k, v in stock.blocks.items()}, MOST_NUMBERS // len(stock)
-            shares = worth_keeping(
-                blocks, stock.targets[rows], some, likelihood, lambda w: w <= room
-            )
         lens = Lens(backbone_of(fit), stock.views, net.staged, net.layout.last_width)
-        contest = Contest(fit.task, classes, lens, stock, splits)
-        readout, chosen = contest.winner(contest.entrants(shares))
+        contest = Contest(fit.task, classes, lens, stock, *folds)
+        readout, chosen = contest.decided(shares)
         chosen["views"] = len(readout.lens.views)
         return contest.predictor(readout, chosen, fit.predictor.hardware), chosen
 
-    def _examples(self, rows: Indices) -> Examples:
-        return Examples(self.fit.task, self.images, group_names=self.group_names).subset(rows)
+    def _matched(self, stock: Stock) -> tuple[Matches, Indices, Examples]:
+        """The matches, the rows whose files were read, and those rows' examples."""
+        images, task = self.images, self.fit.task
+        by_path = corrections.places_by_path(images, stock)
+        gone = [
+            row for row in by_path if not (images.masks or images.pictures[row].source.exists())
+        ]
+        read = np.setdiff1d(np.arange(len(images)), gone).astype(np.int64)
+        read = read[task.usable(images.subset(read), self.skip_unreadable)]
+        by_path = {row: by_path[row] for row in by_path.keys() & {*gone, *read.tolist()}}
+        found = Fingerprints.of(images.subset(read).pictures)
+        groups = [self.group_names[row] for row in read if self.group_names]
+        matches = corrections.match(images, stock, read, found, by_path)
+        if len(matches.new) > len(matches.replacing) and any(stock.seen.groups) and not groups:
+            warnings.warn(
+                "The model was fitted with groups, and these images have none, so only those that "
+                "look alike are kept together. Pass groups= if some belong together.",
+                stacklevel=6,
+            )
+        return matches, read, Examples(task, images.subset(read), None, groups, found)
+
+    def _joined(self, stock: Stock, added: Stock, replacing: dict[int, int]) -> Stock:
+        added = replace(added, seen=added.seen.absorbing(stock.seen.priors))
+        return corrections.joined(stock, added, replacing, self.fit.record.get("updates", 0) + 1)
+
+    def _warn_of_labels(self, stock: Stock, new: int) -> None:
+        """Warn of copies with different labels, if one of them is among the last `new` images."""
+        rows = np.flatnonzero(np.isin(stock.copies, stock.copies[-new:]))
+        labels = [self.images.classes[label] for label in stock.targets[rows]]
+        warn_of_labels([stock.names[row] for row in rows], labels, stock.copies[rows])
 
     def _taken_in(self, stock: Stock) -> tuple[Stock, Array]:
-        images, task, known = self.images, self.fit.task, set(stock.digests)
-        digests = _by_path(images, stock)
-        if len(rows := np.setdiff1d(np.arange(len(images)), list(digests))):
-            rows = rows[task.usable(images.subset(rows), self.skip_unreadable)]
-            digests |= dict(zip(rows.tolist(), pixel_digests(images.subset(rows)), strict=True))
-        old = sorted(row for row, key in digests.items() if key in known)
-        stock, changed = _corrected(stock, [digests[row] for row in old], images.targets[old])
-        new, strange = np.setdiff1d(rows, old), np.zeros(0, bool)
-        log.info(
-            f"  {len(new)} are new, and {len(old)} are known, of which {changed} are corrected"
+        """The stock with the update's images, and whether each new one is unfamiliar."""
+        (known, new, replacing), read, examples = self._matched(stock)
+        stock = corrections.relabelled(stock, self.images, known)
+        stock = corrections.relocated(stock, self.images, known, self.group_names)
+        log.info(f"  {len(new)} images are new")
+        if not len(new := np.intersect1d(new, read)):
+            return stock, np.zeros(0, bool)
+        examples = examples.subset(read.searchsorted(new))
+        if stock.tag_counts is not None:
+            refuse_unknown_tags(examples.train)
+        added, strange = self._read(examples)
+        stock = self._joined(
+            stock, added, {int(new.searchsorted(r)): p for r, p in replacing.items()}
         )
-        if len(new):
-            added, strange = self._read(without_leaks(self._examples(new)))
-            taken, turn = set(stock.names), self.fit.record.get("updates", 0) + 1
-            names = [
-                f"{n} (update {turn})" if n in taken and n.endswith("]") else n for n in added.names
-            ]
-            stock = stock + replace(added, names=names)
+        if self.fit.task.one_class_an_image:
+            self._warn_of_labels(stock, len(new))
         return stock, strange
 
     def _in_new_terms(self) -> Stock:
@@ -177,7 +176,10 @@ class Update:
                 stacklevel=4,
             )
         targets = _retargeted(self.stock.targets, task.places(old, classes), len(classes))
-        return replace(self.stock, targets=targets)
+        counts = self.stock.tag_counts
+        if counts is None and targets.ndim == 2 and not task.unit:
+            counts = np.full(len(targets), len(old))
+        return replace(self.stock, targets=targets, tag_counts=counts)
 
     def run(self) -> Fit:
         fit, started, classes = self.fit, time.perf_counter(), list(self.images.classes)
@@ -188,6 +190,7 @@ class Update:
             classes, stock = [classes[i] for i in kept], replace(stock, targets=targets)
             if len(classes) < 2:
                 raise ValueError(f"That would leave only the class {classes[0]}. Check the labels.")
+        stock = stock.clustered(fit.task.one_class_an_image)
         predictor, chosen = self._settle(stock, classes)
         if predictor.calibration != UNCALIBRATED:
             chosen["softmax_temperature"] = predictor.calibration.softmax_temperature
@@ -196,9 +199,14 @@ class Update:
             warnings.warn(note, stacklevel=3)
         record = self._record(stock, classes, chosen | Chosen(notes=notes))
         record["seconds"] = round(time.perf_counter() - started, 1)
-        seen = fit.seen._replace(digests=stock.digests, reading=self.images.reading)
+        reading = fit.reading if classes == fit.classes else self.images.reading
         return fit._replace(
-            classes=classes, record=record, predictor=predictor, seen=seen, stock=stock
+            classes=classes,
+            record=record,
+            predictor=predictor,
+            reading=reading,
+            seen=stock.seen,
+            stock=stock,
         )
 
     def _record(self, stock: Stock, classes: Sequence[str], chosen: Chosen) -> Record:
@@ -207,9 +215,19 @@ class Update:
         kept += ["sampling", "steps", "temperature", "mean_variance"]
         record["chosen"] = {k: v for k, v in record["chosen"].items() if k in kept} | chosen
         record["data"] |= {"images": len(stock), "classes": len(classes)}
-        record["data"]["fingerprint"] = digest(stock.digests, torch.tensor(stock.targets), classes)
+        record["data"]["fingerprint"] = digest(stock.seen.ids, torch.tensor(stock.targets), classes)
         if not stock.taught:  # or any prior is the one that its backbone was adapted under
             record["prior"] = prior_record(stock.prior if chosen["head"] == "prior" else None)
         record |= {"updates": record.get("updates", 0) + 1, "versions": versions()}
         record.pop("key", None)  # no call of `fit` gives this model
+        record["data"].pop("content", None)
+        if count := record.pop("calibrated_on", None):
+            log.info(
+                f"  This replaces the calibration on {count} images. Call calibrate to redo it"
+            )
+        if (
+            isinstance((table := record["data"].get("table", {})).get("label"), list)
+            and classes != self.fit.classes
+        ):
+            table["label"] = list(classes)  # later tables have a column for each
         return cast(Record, record)

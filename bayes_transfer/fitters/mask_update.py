@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MaskUpdate']
 
-# %% ../../nbs/fitters/mask_update.ipynb #16322d33
+# %% ../../nbs/fitters/mask_update.ipynb #a9657aca
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,20 +19,18 @@ from bayes_transfer.default.pixel_posterior import (
     Entrant,
     PixelContest,
     Standard,
-    described,
     laplaces,
     mask_strata,
 )
 from ..default.stock import Stock
-from . import by_pixels
+from . import by_pixels, corrections
 from .by_update import Update, backbone_of
-from .leaks import without_leaks
 from ..networks.pixel_net import PixelNet
 from ..networks.predictor import Predictor
 from ..training.records import Chosen
 from ..uncertainty import Array
 
-# %% ../../nbs/fitters/mask_update.ipynb #bafb08ca
+# %% ../../nbs/fitters/mask_update.ipynb #5fa33dfc
 class MaskUpdate(Update):
     def _in_new_terms(self) -> Stock:
         """New classes come after the old, whose numbers therefore stand."""
@@ -47,22 +45,23 @@ class MaskUpdate(Update):
     def _taken_in(self, stock: Stock) -> tuple[Stock, Array]:
         predictor, hardware = self.fit.predictor, self.fit.predictor.hardware
         assert isinstance(net := predictor.samples[0], PixelNet) and predictor.spread is not None
-        usable = self.fit.task.usable(self.images, self.skip_unreadable)
-        examples = without_leaks(self._examples(usable))
-        kept = np.flatnonzero(~np.isin(stock.digests, examples.digests))
-        log.info(f"  {len(stock) - len(kept)} of them are known, and get their new masks")
-        count = min(
-            by_pixels.pixels_for(total := len(kept) + len(examples.train)), stock.targets.shape[1]
-        )
+        (known, new, replacing), read, examples = self._matched(stock)
+        stock = corrections.relocated(stock, self.images, known, self.group_names)
+        replacing |= {row: place for place, row in known.items()}
+        taken = np.union1d(new, list(replacing)).astype(np.int64)
+        examples = examples.subset(read.searchsorted(taken))
+        log.info(f"  {len(replacing)} of them are known, and get their new masks")
+        total = len(stock) + len(taken) - len(replacing)
+        count = min(by_pixels.pixels_for(total), stock.targets.shape[1])
         flip = self.fit.recipe.flip and total <= by_pixels.MIRRORED
-        found = pixel_rows.read_rows(net, examples.train, examples.digests, count, flip, hardware)
+        found = pixel_rows.read_rows(net, examples.train, examples.seen.ids, count, flip, hardware)
         rows = pixel_rows.stacked(track(found, len(examples.train), "features"))
         added = by_pixels.stock_of(examples, rows, self._standard(net))
         variances = predictor.spread(net.of_the_whole(rows.last.to(hardware.device)))
         blocks = {k: v if k == "last" else v[:, :count] for k, v in stock.blocks.items()}
-        old = replace(stock, blocks=blocks, targets=stock.targets[:, :count]).subset(kept)
-        both = old + added if len(kept) else replace(added, prior=stock.prior)
-        return both, predictor.spread.unusual(variances)
+        old = replace(stock, blocks=blocks, targets=stock.targets[:, :count])
+        places = {int(taken.searchsorted(row)): place for row, place in replacing.items()}
+        return self._joined(old, added, places), predictor.spread.unusual(variances)
 
     def _standard(self, net: PixelNet) -> Standard:
         return Standard(net.centre.cpu(), net.scale.cpu())
@@ -70,11 +69,13 @@ class MaskUpdate(Update):
     def _settle(self, stock: Stock, classes: Sequence[str]) -> tuple[Predictor, Chosen]:
         fit, seed = self.fit, self.fit.record["seed"]
         assert isinstance(net := fit.predictor.samples[0], PixelNet)
-        splits = stock.splits(mask_strata(stock.targets), fit.recipe.val_fraction, seed)
-        contest = PixelContest(len(classes), stock, splits, seed, by_pixels.STEPS)
+        splits, ignoring_clusters = stock.folds(mask_strata(stock.targets), self._splitter)
+        contest = PixelContest(
+            len(classes), stock, splits, seed, by_pixels.STEPS, ignoring_clusters
+        )
         entrant = Entrant(contest.judged())
         if prior := stock.prior:
             places = fit.task.places(classes, prior.classes)
             entrant = contest.under(laplaces(prior, places), entrant)
         parts = backbone_of(fit), net, self._standard(net), fit.predictor.hardware
-        return contest.predictor(entrant, *parts), described(entrant, len(stock))
+        return contest.predictor(entrant, *parts), contest.described(entrant)

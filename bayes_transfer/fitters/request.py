@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OF_THE_PROBE', 'OF_THE_DEFAULT', 'OF_THE_PIXELS', 'Request']
 
-# %% ../../nbs/fitters/request.ipynb #6914b6bd
+# %% ../../nbs/fitters/request.ipynb #2f48c001
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ from .by_chains import ChainFitter
 from .by_heads import HeadFitter
 from .by_pixels import PixelFitter
 from .fitter import Fitter
-from .leaks import without_leaks
+from .leaks import new_to_prior, without_leaks
 from ..networks.backbones import Backbone
 from ..prior import GaussianPrior
 from ..recipes.methods import METHODS, Approach, Method, Scale
@@ -27,7 +27,7 @@ from ..storage.work import Work
 from ..tasks.examples import Examples
 from ..tasks.task import Task, sampled
 
-# %% ../../nbs/fitters/request.ipynb #352cab65
+# %% ../../nbs/fitters/request.ipynb #62db770f
 OF_THE_PROBE = "image_size test_crop val_fraction mixed_precision".split()
 OF_THE_DEFAULT = OF_THE_PROBE + "steps batch_size compile crop_area zoom flip rotate".split()
 OF_THE_PIXELS = OF_THE_PROBE + "crop_area flip".split()
@@ -155,7 +155,10 @@ class Request:
         self, examples: Examples, backbone: Backbone | None, seed: int, device: Any, work: Work
     ) -> Fitter:
         spent = self.watch.lap(downloading=True)
-        shared: dict[str, Any] = {"examples": without_leaks(examples), "work": work}
+        examples = without_leaks(examples)
+        if isinstance(self.prior, GaussianPrior):
+            examples = new_to_prior(examples, self.prior)
+        shared: dict[str, Any] = {"examples": examples, "work": work}
         shared |= {"seed": seed, "device": device}
         settings, prior = self.settings, self.prior
         if isinstance(prior, GaussianPrior) and backbone:

@@ -5,26 +5,31 @@
 # %% auto #0
 __all__ = ['prior_of']
 
-# %% ../../nbs/models/handing_on.ipynb #3bf3e582
+# %% ../../nbs/models/handing_on.ipynb #ef393c86
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from ..data.seen import Use
 from ..default.head_prior import HeadPrior, head_prior
 from ..fitters.by_update import backbone_of
 from ..fitters.fitter import Fit
 from ..inference.laplace import Laplace, Spread
+from .folder import without_local_paths
 from .unfamiliar import NO_POSTERIOR
 from ..networks.layers import Layered
 from ..networks.pixel_net import PixelNet
 from ..prior import GaussianPrior
 from ..swag import SWAG
 
-# %% ../../nbs/models/handing_on.ipynb #b55faf64
+# %% ../../nbs/models/handing_on.ipynb #08f6a093
 def _facts(fit: Fit, **more: Any) -> dict[str, Any]:
-    images = fit.record["data"]["images"] + (fit.record["prior"] or {}).get("images", 0)
-    return {"task": fit.task.name, "images": images, "image_size": fit.recipe.image_size} | more
+    own = fit.record["data"]["images"]
+    if earlier := (fit.record["prior"] or {}).get("images", 0):
+        own -= int(fit.seen.used_for(Use.PRIOR, Use.CORRECTION).sum())
+    facts = {"task": fit.task.name, "images": own + earlier, "image_size": fit.recipe.image_size}
+    return facts | {"seen": fit.seen.handed_on()} | more
 
 
 def _over_the_head(fit: Fit, net: Layered, spread: Spread) -> HeadPrior:
@@ -40,7 +45,10 @@ def _over_the_head(fit: Fit, net: Layered, spread: Spread) -> HeadPrior:
 
 def _over_the_pixels(fit: Fit, net: PixelNet) -> HeadPrior:
     """It holds the fine network itself, which is small."""
-    state, info = net.state_dict(), _facts(fit, fine=net.layout.fine, sizes=net.sizes)
+    state, info = (
+        net.state_dict(),
+        _facts(fit, fine=without_local_paths(net.layout.fine), sizes=net.sizes),
+    )
     more = info["images"] / fit.record["data"]["images"]  # the images behind its own prior count
     names = ("centre", "scale", "hidden")
     tensors = {k: v for k, v in state.items() if k in names or k.startswith("fine.")}
@@ -61,6 +69,7 @@ def _over_the_backbone(fit: Fit) -> GaussianPrior:
             swag.collect()
         prior = swag.prior()
     prior.info |= {"backbone": asdict(fit.backbone), "samples": len(samples)}
+    prior.info |= {"task": fit.task.name, "classes": fit.classes, "seen": fit.seen.handed_on()}
     return prior
 
 

@@ -5,44 +5,50 @@
 # %% auto #0
 __all__ = ['Model']
 
-# %% ../../nbs/models/model.ipynb #fe519927
+# %% ../../nbs/models/model.ipynb #85c545a9
+import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 
-from ..basics.checks import one_of
+from ..basics.checks import flag, one_of, whole
 from ..basics.progress import log
 from ..data.columns import TableOptions, matching
+from ..data.copies import Fingerprints
 from ..data.groups import group_names
 from ..data.named import open_with
 from ..data.pictures import Picture
+from ..data.seen import SeenImages, Use
 from ..data.sets import ImageSet
 from ..default.head_prior import HeadPrior
 from ..default.stock import Stock
 from ..fitters.by_update import Update
 from ..fitters.fitter import Fit
+from ..inference.laplace import kept_rank
+from . import replacing
+from .clusters import cluster_table, plot_clusters
 from .folder import model_folder, write_model
 from .handing_on import prior_of
-from .held_out import held_out, watched
+from .held_out import Scored, to_calibrate, to_score, watched
 from .predictions import Outputs, outputs
 from .training_files import some_still_there
 from .unfamiliar import NO_POSTERIOR
 from ..prior import GaussianPrior
 from ..shipping.export import export
-from ..storage.files import PathLike, writable_folder, write_text
+from ..storage.files import PathLike, legible, writable_folder
 from ..tasks.examples import summary
 from ..training.records import Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #6fc55aca
+# %% ../../nbs/models/model.ipynb #1fec74da
 class Model(ABC):
     """`record` says what the model was fitted on and what was chosen."""
 
@@ -54,6 +60,7 @@ class Model(ABC):
     def __init__(self, fit: Fit) -> None:
         self.classes, self.record, self._fit = fit.classes, fit.record, fit
         self._tables = TableOptions(remembered=fit.record["data"].get("table", {}))
+        self._origins: dict[str, str] = {}  # the folders that it came from, and their state then
 
     def _images(self, data: Any) -> ImageSet:
         """To predict on."""
@@ -61,12 +68,20 @@ class Model(ABC):
 
     def _as_trained(self, images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
         """Read with the window and the channels of the training images."""
-        images = images.decoded_by(self._fit.seen.decoding)
+        images = images.decoded_by(self._fit.decoding)
         return images.subset(images.check_readable(True)) if skip_unreadable else images
 
-    def _opened(self, data: Any, split: str) -> ImageSet:
-        task, reading = self._fit.task, self._fit.seen.reading
-        return self._as_trained(task.open_like(data, split, self.classes, reading, self._tables))
+    def _options(self, groups: Any = None) -> TableOptions:
+        """For a labelled table, whose column of groups is not the labels."""
+        return replace(
+            self._tables, group=groups if isinstance(groups, str) else self.record.get("groups")
+        )
+
+    def _opened(self, data: Any, split: str, groups: Any = None) -> ImageSet:
+        task, reading = self._fit.task, self._fit.reading
+        return self._as_trained(
+            task.open_like(data, split, self.classes, reading, self._options(groups))
+        )
 
     def _labelled(self, data: Any, split: str = "test", skip_unreadable: bool = False) -> ImageSet:
         images = self._opened(data, split)
@@ -76,29 +91,79 @@ class Model(ABC):
         fit = self._fit
         return outputs(fit.predictor, fit.recipe, len(self.classes), images, false_alarms)
 
-    def _to_score(self, data: Any, skip_unreadable: bool) -> AbstractContextManager[ImageSet]:
-        """Unless some are to be skipped, each file is decoded only to predict."""
-        images = self._as_trained(self._opened(data, "test"), skip_unreadable)
-        return watched(images, self._fit.seen.digests)
+    def _groups(self, images: ImageSet, groups: Any) -> list[str]:
+        """The images' groups: as given, or from the column that named the training images'."""
+        heading, cells = self.record.get("groups"), images.cells
+        if groups is not None:
+            return group_names(groups, images)
+        if heading and cells is not None and matching(heading, list(cells)):
+            return group_names(heading, images, optional=True)
+        return []
 
-    def _calibrate(self, data: Any) -> None:
-        images, fit = held_out(self._labelled(data, "val"), self._fit.seen.digests), self._fit
+    def _grouped(
+        self, data: Any, split: str, groups: Any, skip_unreadable: bool = False, check: bool = True
+    ) -> tuple[ImageSet, list[str]]:
+        """Labelled images and their groups. Without `check` or skipping, none is decoded."""
+        images = self._opened(data, split, groups)
+        names, rows = self._groups(images, groups), np.arange(len(images))
+        if not names and any(self._fit.seen.groups):
+            log.info("These images have no groups=, so any of a known group will count as new")
+        if check or skip_unreadable:
+            rows = self._fit.task.usable(images, skip_unreadable)
+        return images.subset(rows), [names[row] for row in rows if names]
+
+    def _to_report(self, data: Any, groups: Any) -> Scored:
+        images, names = self._grouped(data, "test", groups)
+        return to_score(images, self._fit.seen.overlap(images.pictures, names))
+
+    def _evaluate(self, data: Any, groups: Any, skip_unreadable: bool) -> dict[str, Any]:
+        images, names = self._grouped(
+            data, "test", groups, skip_unreadable, self._fit.task.by_pixel
+        )
+        opened, fingerprints = watched(images)
+        scores = self._scores(opened)
+        scored = to_score(images, self._fit.seen.overlap(images.pictures, names, fingerprints()))
+        return (self._scores(scored.images) if scored.left_out else scores) | scored.marks
+
+    def _held_out(self, data: Any, groups: Any) -> tuple[ImageSet, SeenImages]:
+        """The images that are fit to calibrate on, and the record of them."""
+        images, names = self._grouped(data, "val", groups)
+        found = Fingerprints.of(images.pictures)
+        rows = to_calibrate(images, self._fit.seen.overlap(images.pictures, names, found))
+        return images.subset(rows), SeenImages.of(found, names, Use.CALIBRATION).subset(rows)
+
+    def _calibrate(self, data: Any, groups: Any) -> None:
+        (images, used), fit = self._held_out(data, groups), self._fit
         found = self._outputs(images)
         variance = found.variances.found if found.variances else np.zeros(len(images))
         fitted = fit.task.calibration(found.uncalibrated, images.targets, variance, False)
-        self._fit = fit._replace(predictor=fit.predictor.calibrated(fitted))
+        self.record = copy.copy(self.record)
+        self.record["calibrated_on"] = len(images)
+        predictor, seen = fit.predictor.calibrated(fitted), fit.seen.training() + used
+        self._fit = fit._replace(predictor=predictor, seen=seen, record=self.record)
 
-    def _write_report(self, path: PathLike, page: Callable[[], str]) -> Path:
-        writable_folder((path := Path(path).expanduser()).parent)
-        write_text(path, page())
+    def _check_output(self, path: PathLike, *inputs: Any) -> Path:
+        """The path, once it is known to be writable, and to be no input and no training file."""
+        path, data = Path(path).expanduser(), self.record["data"]
+        own = [*(self._fit.stock.names if self._fit.stock else ())]
+        if "table" in data and path.name == data["name"]:
+            own.append(str(path))
+        replacing.check_output(path, own, *inputs)
+        writable_folder(path.parent)
         return path
 
     @abstractmethod
-    def evaluate(self, data: Any, *, skip_unreadable: bool = False) -> dict[str, Any]: ...
+    def _scores(self, images: ImageSet) -> dict[str, Any]:
+        """The scores of all these images, whether or not the model has seen them."""
+
+    @abstractmethod
+    def evaluate(
+        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+    ) -> dict[str, Any]: ...
 
     def _tested(self, images: ImageSet) -> dict[str, Any]:
         """What an experiment records."""
-        return {"test": self.evaluate(images)}
+        return {"test": self._scores(images)}
 
     def _stock(self, verb: str) -> Stock:
         if self._fit.predictor.spread is None:
@@ -113,10 +178,7 @@ class Model(ABC):
         return self._fit.stock
 
     def _more(self, data: Any, options: TableOptions) -> ImageSet:
-        task, reading = self._fit.task, self._fit.seen.reading
-        from_audit = isinstance(data, pd.DataFrame) and {"path", "label"} <= set(data)
-        if from_audit and not options.given and data.path.isin(self._stock("update").names).all():
-            data = list(data.path), list(data.label)  # whose paths need not be those of files
+        task, reading = self._fit.task, self._fit.reading
         images = task.open_like(data, "train", self.classes, reading, options, more=True)
         if task.has_validation(data, options):
             held = task.open_like(data, "val", images.classes, images.reading, options, more=True)
@@ -124,17 +186,18 @@ class Model(ABC):
         log.info(summary(task, images))
         return self._as_trained(images)
 
-    def _groups(self, images: ImageSet, groups: Any) -> list[str]:
-        heading, cells = self.record.get("groups"), images.cells
-        if groups is None and heading and cells is not None and matching(heading, list(cells)):
-            groups = heading
-        if groups is None and any(self._stock("update").group_names):
-            warnings.warn(
-                "The model was fitted with groups, and these images have none, so each new one "
-                "counts as a group of its own. Pass groups= if some belong together.",
-                stacklevel=3,
-            )
-        return [] if groups is None else group_names(groups, images)
+    def _updated(
+        self, data: Any, groups: Any, options: TableOptions, skip_unreadable: bool
+    ) -> Self:
+        stock = self._stock("update")
+        paths = {legible(name).strip(): name for name in stock.names}
+        images = self._more(data, replace(options, paths=paths))
+        fit, names = self._fit._replace(classes=self.classes), self._groups(images, groups)
+        model = type(self)(self._update(fit, stock, images, names, skip_unreadable).run())
+        if isinstance(groups, str):
+            model.record["groups"] = groups
+        model._origins = dict(self._origins)
+        return model
 
     def update(
         self,
@@ -145,22 +208,36 @@ class Model(ABC):
         encoding: str | None = None,
         skip_unreadable: bool = False,
         out: PathLike | None = None,
+        overwrite: bool = False,
     ) -> Self:
         """A new model, which has also learned from these labelled images. This one is unchanged.
 
         They may bring new classes. One that the model has seen, by its pixels or its path,
         corrects its label. The earlier files are not needed, since a model keeps their features.
-        The result is calibrated afresh, out of fold. The other arguments are as for `fit`.
+        `groups` apply to those too. The result is calibrated afresh, out of fold. `out` replaces
+        no model but this one, unless `overwrite`. The other arguments are as for `fit`.
         """
-        stock, folder = self._stock("update"), out and model_folder(out)
-        group = groups if isinstance(groups, str) else self.record.get("groups")
-        options = TableOptions(columns, encoding, group, self._tables.remembered)
-        fit, images = self._fit._replace(classes=self.classes), self._more(data, options)
-        update = self._update(fit, stock, images, self._groups(images, groups), skip_unreadable)
-        model = type(self)(update.run())
+        flag("overwrite", overwrite)
+        folder = model_folder(out) if out else None
+        options = replace(self._options(groups), columns=columns, encoding=encoding)
+        model = self._updated(data, groups, options, skip_unreadable)
         if folder:
-            model.save(folder)
+            model._save_update(folder, True, overwrite)
         return model
+
+    def clusters(self) -> pd.DataFrame:
+        """The clusters of similar training images that cross-validation held out whole.
+
+        Each image has its `path`, its `cluster` and that cluster's `size`, the largest first. An
+        image that resembles no other is a cluster of one. If they show real groups, such as
+        videos or patients, name those with `groups=`.
+        """
+        return cluster_table(self._stock("clusters"))
+
+    def plot_clusters(self, count: int = 8) -> "Figure":
+        """Draw some images of each of the `count` largest clusters, if their files are here."""
+        whole("count", count)
+        return plot_clusters(self._fit, self._stock("plot_clusters"), count)
 
     def prior(self) -> HeadPrior | GaussianPrior:
         """What this model has learned, for `fit(..., prior=)` on related images. It has `save`.
@@ -207,7 +284,7 @@ class Model(ABC):
             raise IsADirectoryError(
                 f"{path} is a folder. Give the name of a file, such as model.onnx."
             )
-        writable_folder(path.parent)
+        self._check_output(path, data)
         fit, most = self._fit._replace(classes=self.classes), 8 if precision == "float32" else 100
         images = (
             ImageSet("training", some_still_there(fit, most))
@@ -221,14 +298,40 @@ class Model(ABC):
             )
         return export(fit, path, precision, images)
 
-    def save(self, path: PathLike, *, features: bool = True) -> None:
+    def _write(self, folder: Path, features: bool) -> None:
+        spread, record = self._fit.predictor.spread, self.record
+        if (
+            not features
+            and spread
+            and not record["prior"]
+            and len(spread.rows) > kept_rank(record["data"]["images"])
+        ):
+            warnings.warn(
+                "An earlier release fitted this model, and its posterior spans the features of all "
+                "its training images. Update it or fit it again before you share it.",
+                stacklevel=3,
+            )
+        write_model(folder, self._fit._replace(classes=self.classes, record=record), features)
+        self._origins |= replacing.origin(folder)
+
+    def _save_update(self, folder: Path, features: bool, overwrite: bool) -> None:
+        with replacing.saving(folder):
+            if not overwrite:
+                replacing.check_update(folder, self._origins, self.record["data"]["fingerprint"])
+            self._write(folder, features)
+
+    def save(self, path: PathLike, *, features: bool = True, overwrite: bool = False) -> None:
         """Write the model to a folder, replacing any model there.
 
-        The default's models keep each training image's features, label and path, for `update`
-        and `audit`. With `features=False` they are left out; all else still works.
+        features: whether to keep each training image's features, label, group and path, for
+            `update` and `audit`. Without them the model is fit to share, and all else still works.
+        overwrite: save even if the folder's model was updated or calibrated after this one was
+            read from it.
         """
-        stock = self._fit.stock if features else None
-        write_model(path, self._fit._replace(classes=self.classes, record=self.record, stock=stock))
+        with replacing.saving(folder := model_folder(path)):
+            if not overwrite:
+                replacing.check_save(folder, self._origins)
+            self._write(folder, features)
 
     def __repr__(self) -> str:
         fit = self._fit

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predictions', 'Outputs', 'outputs', 'variances_of', 'predict_classes']
 
-# %% ../../nbs/models/predictions.ipynb #cd4b1b6f
+# %% ../../nbs/models/predictions.ipynb #0e9f353e
 import math
 import warnings
 from dataclasses import dataclass, field
@@ -13,18 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from ..basics.checks import listing, number
 from ..basics.progress import track
 from ..data.sets import ImageSet
-from ..inference.calibration import Calibration
+from ..inference.calibration import Calibration, mass_above
 from .costs import cost_table
 from .unfamiliar import Found, Variances
 from ..networks.predictor import Predictor
 from ..recipes.recipe import Recipe
 from ..uncertainty import Array, entropy
 
-# %% ../../nbs/models/predictions.ipynb #4fc53ee5
+# %% ../../nbs/models/predictions.ipynb #82a9b191
 @dataclass(frozen=True, eq=False)
 class Predictions(Found):
     """A row for each of `paths`, and a column of `probs` for each of `classes`."""
@@ -48,13 +49,20 @@ class Predictions(Found):
         """Sets of classes that hold the true one for this share of images, on average.
 
         With `per_class` that holds for each class's images, however rare, and sets are larger.
+        A set always has the likeliest class. That of an unfamiliar image also has enough classes
+        to make up this much of its probability, since no held-out image was like it.
         """
         least = (
             self._least_by_class(coverage)
             if per_class
             else self._calibration.least_in_a_set(coverage)
         )
-        return [{self.classes[i] for i in np.flatnonzero(row >= least)} for row in self._averaged]
+        kept = self._averaged >= least
+        kept[np.arange(len(self)), self._averaged.argmax(1)] = True
+        if self._variances is not None:
+            strange = self._variances.flags
+            kept[strange] |= mass_above(torch.from_numpy(self.probs[strange])).numpy() < coverage
+        return [{self.classes[i] for i in np.flatnonzero(row)} for row in kept]
 
     def _least_by_class(self, coverage: float) -> Array:
         least = self._calibration.least_by_class(coverage, len(self.classes))

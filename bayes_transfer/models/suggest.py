@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDEST', 'Glimpse', 'suggest']
 
-# %% ../../nbs/models/suggest.ipynb #315f0a59
+# %% ../../nbs/models/suggest.ipynb #89d3fe74
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from ..basics.checks import whole
 from ..basics.progress import log, track
-from ..data.copies import among
 from ..data.named import open_images
 from ..data.named_masks import locate_images
 from ..data.sets import ImageSet
@@ -76,7 +75,7 @@ def _by_model(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
             found = predictor(pixels)
         yield Glimpse(blocks["last"], fit.task.likelihood.doubt(found.probs.cpu()).square())
 
-# %% ../../nbs/models/suggest.ipynb #5b10d4ba
+# %% ../../nbs/models/suggest.ipynb #55c2dfb5
 WIDEST = 1024
 
 
@@ -98,9 +97,10 @@ def _pool(data: Any, model: Model | None, skip_unreadable: bool) -> ImageSet:
         return images.subset(images.check_readable(skip_unreadable))
     images = model._as_trained(model._images(data))
     images = images.subset(images.check_readable(skip_unreadable))
-    if known := set(among(images, model._fit.seen.digests)):
-        log.info(f"Passing over {len(known)} images that the model was trained on")
-    return images.subset(np.flatnonzero([name not in known for name in images.names]))
+    known = model._fit.seen.overlap(images.pictures).trained_on
+    if known.any():
+        log.info(f"Passing over {known.sum()} images that the model was trained on")
+    return images.subset(np.flatnonzero(~known))
 
 # %% ../../nbs/models/suggest.ipynb #b2498722
 def suggest(

@@ -5,22 +5,21 @@
 # %% auto #0
 __all__ = ['still_there', 'some_still_there']
 
-# %% ../../nbs/models/training_files.ipynb #1ac1c586
+# %% ../../nbs/models/training_files.ipynb #970fd993
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from ..basics.seeds import generator
-from ..data.copies import among
+from ..data.copies import image_id
 from ..data.pictures import Picture
-from ..data.sets import ImageSet
 from ..fitters.fitter import Fit
 
-# %% ../../nbs/models/training_files.ipynb #8da730e7
+# %% ../../nbs/models/training_files.ipynb #07da2ae3
 def still_there(fit: Fit, name: str) -> Picture | None:
-    picture = Picture(name, Path(name), decoding=fit.seen.decoding)
+    picture = Picture(name, Path(name), decoding=fit.decoding)
     with suppress(ValueError):
-        if among(ImageSet(name, [picture]), fit.seen.digests):
+        if image_id(picture.open()) in fit.seen.ids:
             return picture
     return None
 

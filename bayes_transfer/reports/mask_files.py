@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['overlay', 'shaded', 'explained', 'write_masks']
 
-# %% ../../nbs/reports/mask_files.ipynb #492fa09e
+# %% ../../nbs/reports/mask_files.ipynb #f8535d5a
 import math
 import os
 from collections.abc import Sequence
@@ -17,16 +17,17 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
+from ..basics.checks import listing
 from ..basics.progress import track
 from ..data.pictures import Picture
 from ..data.sets import ImageSet
 from ..fitters.fitter import Fit
 from ..models.explanation import explanation
 from .pictures import class_colours
-from ..storage.files import as_csv, atomic, write_text
+from ..storage.files import as_csv, atomic, legible, write_text
 from ..uncertainty import Array
 
-# %% ../../nbs/reports/mask_files.ipynb #a6a7f7fa
+# %% ../../nbs/reports/mask_files.ipynb #93c7085d
 def overlay(image: Image.Image, mask: Array, classes: Sequence[str]) -> Image.Image:
     clear = classes[0].casefold() in ("background", "0")
     tint = Image.fromarray((255 * class_colours()).astype(np.uint8)[mask])
@@ -45,21 +46,52 @@ def explained(fit: Fit, picture: Picture, mask: Array, doubt: Array) -> Figure:
     return explanation(fit, picture, panels)
 
 
+def _files(name: Path) -> tuple[str, str, str]:
+    """The names of an image's mask, uncertainty map and overlay."""
+    return f"{name}.png", f"uncertainty/{name}.png", f"overlays/{name}.jpg"
+
+
+def _check_folder(folder: Path, names: Sequence[Path], images: ImageSet, classes: str) -> None:
+    """Refuse a folder in which something of the user's would be replaced."""
+    inputs = {os.path.realpath(name) for name in images.names}
+    lost = [
+        folder / file
+        for name in names
+        for file in _files(name)
+        if os.path.realpath(folder / file) in inputs
+    ]
+    if not ((folder / "overlays").is_dir() and (folder / "areas.csv").exists()):
+        lost += [path for path in [folder / "areas.csv"] if path.exists()]
+        lost += [
+            path
+            for path in [folder / "classes.txt"]
+            if path.exists() and path.read_bytes() != classes.encode()
+        ]
+        lost += [
+            folder / f"{name}.png"
+            for name in names
+            if (folder / f"{name}.png").exists() and not (folder / "overlays").is_dir()
+        ]
+    if lost:
+        raise FileExistsError(
+            f"The masks would replace {listing(lost, 3)}. Write them to a folder of their own."
+        )
+
+
 def write_masks(model: Any, images: ImageSet, folder: Path, false_alarms: float = 0.05) -> None:
     """One image at a time, so that any number fit in memory."""
     paths, rows = [Path(name).absolute() for name in images.names], []
     root = os.path.commonpath([path.parent for path in paths])
+    names, classes = [path.relative_to(root) for path in paths], "\n".join(model.classes) + "\n"
+    _check_folder(folder, names, images, legible(classes))
     for row in track(range(len(images)), len(images), "predicting"):
         found = model.predict(images.subset(np.array([row])), false_alarms=false_alarms)
-        name, (mask,), (doubt,) = paths[row].relative_to(root), found.masks, found.uncertainty
-        files = {
-            f"{name}.png": Image.fromarray(mask),
-            f"uncertainty/{name}.png": shaded(doubt, model.classes),
-        }
-        files[f"overlays/{name}.jpg"] = overlay(images.pictures[row].open(), mask, model.classes)
-        for file, picture in files.items():
+        (mask,), (doubt,) = found.masks, found.uncertainty
+        tinted = overlay(images.pictures[row].open(), mask, model.classes)
+        pictures = Image.fromarray(mask), shaded(doubt, model.classes), tinted
+        for file, picture in zip(_files(names[row]), pictures, strict=True):
             with atomic(folder / file) as temporary:
                 picture.save(temporary)
         rows.append(found.to_frame())
     write_text(folder / "areas.csv", as_csv(pd.concat(rows)))
-    write_text(folder / "classes.txt", "\n".join(model.classes) + "\n")
+    write_text(folder / "classes.txt", classes)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'tag_page', 'number_page', 'mask_page']
 
-# %% ../../nbs/reports/other_pages.ipynb #805d214f
+# %% ../../nbs/reports/other_pages.ipynb #601a3cb8
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -19,7 +19,7 @@ from ..data.masks import IGNORED
 from ..data.sets import ImageSet
 from ..models.unfamiliar import Found
 from . import figures
-from .html import Rows, Table, gallery, render, unfamiliar_gallery
+from .html import Content, Rows, Table, gallery, unfamiliar_gallery
 
 # %% ../../nbs/reports/other_pages.ipynb #426273d7
 NAMES = {
@@ -52,8 +52,10 @@ def _by_name(title: str, note: str, columns: Mapping[str, Mapping[str, float]]) 
     rows = [(name, *(_shown(column[name]) for column in columns.values())) for name in names]
     return Table(title, note, [("", *columns), *rows])
 
-# %% ../../nbs/reports/other_pages.ipynb #0f1954fb
-def tag_page(model: str, images: ImageSet, found: Any) -> str:
+# %% ../../nbs/reports/other_pages.ipynb #80fc653b
+def tag_page(model: Any, images: ImageSet) -> Content:
+    """The content of a report on tags."""
+    found = model.predict(images)
     scores, misses = found._scores(truth := images.targets), found.probs - truth
     counts = dict(zip(found.classes, truth.sum(0), strict=True))
     columns = {
@@ -79,11 +81,9 @@ def tag_page(model: str, images: ImageSet, found: Any) -> str:
         *unfamiliar_gallery(images, found),
     ]
     verdict = f"It has every tag right for {1 - len(rows) / len(images):.0%} of them."
-    return render(
-        model, images, verdict, [_scores(scores), by_tag], {"Reliability": figure}, galleries
-    )
+    return Content(verdict, [_scores(scores), by_tag], {"Reliability": figure}, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #5469443a
+# %% ../../nbs/reports/other_pages.ipynb #b9a66607
 def _interval_rows(found: Any, truth: Any) -> Rows:
     rows: Rows = []
     for coverage in (0.5, 0.8, 0.9, 0.95):
@@ -96,7 +96,9 @@ def _interval_rows(found: Any, truth: Any) -> Rows:
     return rows
 
 
-def number_page(model: str, images: ImageSet, found: Any) -> str:
+def number_page(model: Any, images: ImageSet) -> Content:
+    """The content of a report on numbers."""
+    found = model.predict(images)
     scores, truth = found._scores(images.targets), images.targets[:, 0]
     figure, (axis,) = figures.panels(1, 5.5, 4.5)
     axis.scatter(found.values, truth, 12)
@@ -119,18 +121,18 @@ def number_page(model: str, images: ImageSet, found: Any) -> str:
     ]
     verdict = f"It is off by {scores['mae']:.3g} on average."
     plots: dict[str, Figure] = {"Predicted against true": figure}
-    return render(model, images, verdict, [_scores(scores), intervals], plots, galleries)
+    return Content(verdict, [_scores(scores), intervals], plots, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #6da808b8
+# %% ../../nbs/reports/other_pages.ipynb #43f33eb0
 def _wrong_share(found: Any, images: ImageSet) -> float:
     assert images.masks is not None
     known = (truth := images.masks[0].open()) != IGNORED
     return float((found.masks[0] != truth)[known].sum() / max(known.sum(), 1))
 
 
-def mask_page(model: Any, images: ImageSet) -> str:
+def mask_page(model: Any, images: ImageSet) -> Content:
     """Images are predicted one at a time, so that only a few masks are ever held."""
-    scores, wrong, each = model.evaluate(images), [], []
+    scores, wrong, each = model._scores(images), [], []
     for one in (images.subset(np.array([row])) for row in range(len(images))):
         wrong.append(_wrong_share(found := model.predict(one), one))
         each += [found._variances] if found._variances else []
@@ -144,4 +146,4 @@ def mask_page(model: Any, images: ImageSet) -> str:
     plots["The worst"] = model.plot(images.subset(np.argsort(wrong)[::-1][:4]))
     verdict = f"It has {scores['pixel_accuracy']:.1%} of the pixels right."
     galleries = unfamiliar_gallery(images, Found(_variances=joined))
-    return render(repr(model), images, verdict, tables, plots, galleries)
+    return Content(verdict, tables, {}, galleries, plots)

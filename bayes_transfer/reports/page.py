@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REMEDY', 'EXPLAINED', 'verdict', 'page']
 
-# %% ../../nbs/reports/page.ipynb #e88a9d46
+# %% ../../nbs/reports/page.ipynb #9db5bc97
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,12 +26,12 @@ from ..models.training_files import still_there
 from . import figures
 from bayes_transfer.reports.html import (
     SHOWN,
+    Content,
     Gallery,
     Rows,
     Table,
     embedded,
     gallery,
-    render,
     unfamiliar_gallery,
 )
 from ..storage.files import legible
@@ -118,7 +118,7 @@ def _class_rows(counts: Array, classes: Sequence[str]) -> Rows:
     rows = [(name, str(are), share(hits, are), share(hits, said)) for name, hits, are, said in each]
     return [("Class", "Images", "Recall", "Precision"), *rows]
 
-# %% ../../nbs/reports/page.ipynb #8b92f5e3
+# %% ../../nbs/reports/page.ipynb #89fbbbe5
 EXPLAINED = 7
 
 
@@ -127,7 +127,7 @@ def _thumbnail(model: Model, path: str) -> str:
     return embedded(picture.centre(112)) if picture else ""
 
 
-def _doubtful(model: Model, audit: pd.DataFrame) -> Gallery:
+def _doubtful(model: Model, audit: pd.DataFrame, shown: bool) -> Gallery:
     odd = audit[audit.label != audit.suggested]
     entries = [
         (
@@ -138,10 +138,10 @@ def _doubtful(model: Model, audit: pd.DataFrame) -> Gallery:
                 Path(row.path).name,
             ],
         )
-        for row in odd.head(SHOWN).itertuples()
+        for row in odd.head(SHOWN if shown else 0).itertuples()
     ]
     note = f"The others suggest another class for {len(odd)} of the {len(audit)} training images."
-    return Gallery("Doubtful labels", note, entries)
+    return Gallery("Doubtful labels", note + " model.audit() lists them." * (not shown), entries)
 
 
 def _extremes(images: ImageSet, found: Predictions) -> list[Gallery]:
@@ -157,24 +157,26 @@ def _extremes(images: ImageSet, found: Predictions) -> list[Gallery]:
     return [gallery(title, images, each.tolist(), caption) for title, each in rows.items()]
 
 
-def _explained(model: Model, images: ImageSet, found: Predictions) -> Gallery:
+def _explained(model: Model, images: ImageSet, found: Predictions, neighbours: bool) -> Gallery:
     """On a coarser grid than `explain` has, since each square costs a prediction."""
     fit, entries, order = model._fit, [], np.argsort(-found.probs.max(1))
     wrong = order[(found.probs.argmax(1) != images.strata)[order]][:EXPLAINED]
     for row in track(wrong, len(wrong), "explaining"):
         why = evidence(fit, picture := images.pictures[row], cells=6)
         lines = [f"said {found.classes[why.output]}", Path(picture.name).name]
-        if stock := fit.stock:
+        if neighbours and (stock := fit.stock):
             (near,) = nearest(fit, picture, 1)
             lines.append(
                 f"nearest: {Path(stock.names[near]).name} ({found.classes[stock.targets[near]]})"
             )
         entries.append((embedded(Picture("", heated(why)).centre(112, None)), lines))
-    note = "Red speaks for the wrong answer, and blue against it. The nearest is a training image."
+    note = "Red speaks for the wrong answer, and blue against it."
+    note += " The nearest is a training image." * neighbours
     return Gallery("Why it made the worst mistakes", note, entries)
 
-# %% ../../nbs/reports/page.ipynb #d9c2e8b2
-def page(model: Any, images: ImageSet, others: ImageSet | None, audit: pd.DataFrame | None) -> str:
+# %% ../../nbs/reports/page.ipynb #5f065349
+def page(model: Any, images: ImageSet, others: ImageSet | None, training_images: bool) -> Content:
+    """`others` are unfamiliar images. With `training_images`, some of those are shown and named."""
     found, strangers = model.predict(images), model.predict(others) if others else None
     labels, predicted, confidence = images.strata, found.probs.argmax(1), found.probs.max(1)
     correct, classes = predicted == labels, len(found.classes)
@@ -199,9 +201,9 @@ def page(model: Any, images: ImageSet, others: ImageSet | None, audit: pd.DataFr
     confusion = figures.confusion(counts, [*map(legible, found.classes)])
     plots = {"Reliability, and error when deferring": figure, "Confusion matrix": confusion}
     galleries = _extremes(images, found) + unfamiliar_gallery(images, found)
-    galleries.insert(1, _explained(model, images, found))
+    galleries.insert(1, _explained(model, images, found, training_images))
     galleries += (
         unfamiliar_gallery(others, strangers, "The other images") if others and strangers else []
     )
-    galleries += [] if audit is None else [_doubtful(model, audit)]
-    return render(repr(model), images, verdict(confidence, correct), tables, plots, galleries)
+    galleries += [_doubtful(model, model.audit(), training_images)] if model._fit.stock else []
+    return Content(verdict(confidence, correct), tables, plots, galleries)

@@ -55,9 +55,10 @@ def check_labels(images: ImageSet) -> None:
         )
     plausible.question(images)
 
-# %% ../../nbs/tasks/classes.ipynb #3963e3fa
+# %% ../../nbs/tasks/classes.ipynb #44081f9b
 class Classes(SampledTask):
     name, noun, likelihood, has_probe = "classification", "classes", SOFTMAX, True
+    one_class_an_image = True
 
     def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
         refuse_ignore(ignore)

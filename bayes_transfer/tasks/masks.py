@@ -102,7 +102,7 @@ def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
         scores.add(probs, mask[tile.place], said)
     return scores
 
-# %% ../../nbs/tasks/masks.ipynb #de866a10
+# %% ../../nbs/tasks/masks.ipynb #438acbc6
 class Masks(SampledTask):
     name, noun, likelihood, has_probe = "segmentation", "classes", SOFTMAX, False
     unused_settings = ("crop_area", "test_crop", "head", "exact_crops", "search_by")
@@ -138,9 +138,6 @@ class Masks(SampledTask):
         rows = images.check_readable(skip) if skip else np.arange(len(images))
         check_masks(images.subset(rows))
         return rows
-
-    def digests(self, images: ImageSet) -> list[str]:
-        return []
 
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
         return {}

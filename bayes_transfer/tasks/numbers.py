@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NUMBERS', 'Numbers']
 
-# %% ../../nbs/tasks/numbers.ipynb #01ef12be
+# %% ../../nbs/tasks/numbers.ipynb #0a47f7af
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,9 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from ..data import named
-from ..data.columns import AUTO, TableOptions
+from ..data.columns import AUTO, TableOptions, is_generic
 from ..data.masks import Reading
-from ..data.sets import ImageSet
+from ..data.sets import ImageSet, folded
 from ..data.targets import with_numbers
 from ..inference.calibration import Calibration
 from ..inference.likelihoods import GAUSSIAN
@@ -24,7 +24,7 @@ from ..networks.predictor import Averaged
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/numbers.ipynb #7502d939
+# %% ../../nbs/tasks/numbers.ipynb #36c6047d
 class Numbers(Task):
     name, noun, likelihood, chooses_views = "regression", "number", GAUSSIAN, True
     unit = "the number"
@@ -45,7 +45,27 @@ class Numbers(Task):
         more: bool = False,
     ) -> ImageSet:
         images = with_numbers(named.open_with(replace(options, raw=True), data, split))
+        headings = {folded(name) for name in (*classes, *images.classes) if not is_generic(name)}
+        if len(headings) > 1 and not options.states("label"):
+            raise ValueError(
+                f"{images.name} has {images.classes[0]!r}, and the model predicts {classes[0]!r}. "
+                "If they are one quantity in one unit, say so with "
+                f"columns={{'label': {images.classes[0]!r}}} (--columns), or rename the column."
+            )
         return replace(images, classes=tuple(classes) or images.classes)
+
+    def check_new_targets(
+        self, targets: Array, predicted: Array, earlier: Array, calibration: Calibration
+    ) -> None:
+        if len(targets) < 3 or not calibration.misses:
+            return
+        allowed = max(earlier.std(), 5 * np.quantile(calibration.misses, 0.9))
+        if np.median(abs(targets - predicted)) > allowed:
+            raise ValueError(
+                f"The new numbers have a median of {np.median(targets):g}, where the earlier "
+                f"images that they resemble suggest {np.median(predicted):.3g}. They seem to be "
+                "another quantity, or in another unit. Convert them, or pass all the images to fit."
+            )
 
     def describe(self, images: ImageSet) -> str:
         low, middle, high = np.quantile(images.targets, [0, 0.5, 1])

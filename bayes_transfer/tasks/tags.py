@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TAGS', 'by_tag', 'Tags']
 
-# %% ../../nbs/tasks/tags.ipynb #56f10d8a
+# %% ../../nbs/tasks/tags.ipynb #c647bf75
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from ..data import named
 from ..data.columns import AUTO, TableOptions
 from ..data.masks import Reading
 from ..data.sets import ImageSet
-from ..data.targets import with_tags
+from ..data.targets import refuse_unknown_tags, with_tags
 from ..inference.likelihoods import BERNOULLI
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
@@ -33,7 +33,7 @@ def by_tag(probs: Array, truth: Array) -> tuple[Array, Array]:
     f1 = 2 * (said & has).sum(0) / np.maximum(said.sum(0) + has.sum(0), 1)
     return precision, np.where(has.any(0), f1, np.nan)
 
-# %% ../../nbs/tasks/tags.ipynb #a65c26e8
+# %% ../../nbs/tasks/tags.ipynb #16e44ba7
 class Tags(Task):
     name, noun, likelihood, chooses_views = "multilabel", "tags", BERNOULLI, True
 
@@ -55,7 +55,10 @@ class Tags(Task):
         options: TableOptions = AUTO,
         more: bool = False,
     ) -> ImageSet:
-        images = with_tags(named.open_with(replace(options, raw=True), data, split), classes)
+        images = named.open_with(replace(options, raw=True), data, split)
+        images = with_tags(images, classes, options.remembered.get("separator"))
+        if not options.paths:  # in an update, a known image keeps what the table leaves unsaid
+            refuse_unknown_tags(images)
         if not more and (unknown := images.classes[len(classes) :]):
             raise ValueError(
                 f"{images.name} has tags that were not trained on: {listing(unknown)}. Remove or "
@@ -64,7 +67,7 @@ class Tags(Task):
         return images
 
     def describe(self, images: ImageSet) -> str:
-        counts, bare = images.targets.sum(0), (~images.targets.any(1)).sum()
+        counts, bare = np.nansum(images.targets, 0), (~images.targets.any(1)).sum()
         each = (
             f"{name} ({count:,.0f})" for name, count in zip(images.classes, counts, strict=True)
         )

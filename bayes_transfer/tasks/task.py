@@ -19,7 +19,6 @@ from ..basics.splits import Indices
 from ..data import named
 from ..data.batches import Augmenter
 from ..data.columns import AUTO, TableOptions
-from ..data.copies import pixel_digests
 from ..data.masks import Reading
 from ..data.sets import ImageSet, folded
 from ..inference.calibration import Calibration
@@ -33,7 +32,7 @@ from ..recipes.methods import METHODS
 from ..recipes.recipe import Recipe
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/task.ipynb #e23ad52d
+# %% ../../nbs/tasks/task.ipynb #d4e342d0
 class Task(ABC):
     name: str
     noun: str  # what `classes` are called, in messages
@@ -41,6 +40,7 @@ class Task(ABC):
     recipe = Recipe()  # the defaults
     unused_settings: tuple[str, ...] = ("zoom",)  # the fields of `Recipe` that mean nothing to it
     by_pixel = False
+    one_class_an_image = False
     unit = ""  # what an answer is in, if it is not a probability
     chooses_views = False  # where a crop may cut off what is to be predicted
 
@@ -70,9 +70,11 @@ class Task(ABC):
         """Read everything now, so that nothing fails after long work. Returns the good rows."""
         return images.check_readable(skip)
 
-    def digests(self, images: ImageSet) -> list[str]:
-        """What a model keeps to recognise its training images, if it has a use for that."""
-        return pixel_digests(images)
+    def check_new_targets(
+        self, targets: Array, predicted: Array, earlier: Array, calibration: Calibration
+    ) -> None:
+        """Refuse an update whose familiar images are labelled on another scale than the earlier."""
+        return None
 
     def describe(self, images: ImageSet) -> str:
         """The targets, for the user to check."""

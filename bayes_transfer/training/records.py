@@ -12,7 +12,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ..data.sets import Description
 
-# %% ../../nbs/training/records.ipynb #57cdbba9
+# %% ../../nbs/training/records.ipynb #8b0ed0dd
 Searches = dict[str, list[list[float | None]]]  # each value tried, with its validation NLL
 
 
@@ -42,9 +42,12 @@ class Chosen(TypedDict, total=False):
     views: int
     sampling: str  # "kept" if the backbone was adapted, "inherited" from a prior, or why neither
     steps: int
-    estimates: dict[str, Estimate]
+    estimates: dict[
+        str, Estimate
+    ]  # the "model"'s hold out any clusters, and "similar_images" do not
+    clusters: dict[str, int]  # their "count", and the "images" in them
 
-# %% ../../nbs/training/records.ipynb #7d34f1ff
+# %% ../../nbs/training/records.ipynb #3f6034dc
 class Record(TypedDict):
     data: Description
     backbone: dict[str, str]
@@ -58,6 +61,7 @@ class Record(TypedDict):
     key: NotRequired[str]
     groups: NotRequired[str]  # the heading of a table's column
     updates: NotRequired[int]
+    calibrated_on: NotRequired[int]  # the number of images that `calibrate` used
 
 
 def versions() -> dict[str, str]:
