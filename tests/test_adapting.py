@@ -15,6 +15,7 @@ from bayes_transfer.fitters import by_heads
 from bayes_transfer.uncertainty import of_truth
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
+ALONE = {"groups": np.arange(300)}  # or the clusters of the writers would be held out whole
 DIGITS = open_images("digits", "train")
 # Shuffled, since the digits come in the order of their writers.
 ROWS = np.random.default_rng(0).permutation(len(DIGITS))
@@ -30,12 +31,12 @@ def network():
 def frozen(images):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(adapting, "FEWEST_TO_JUDGE", 1000)
-        return bt.fit(images, backbone=network(), **SMALL)
+        return bt.fit(images, backbone=network(), **SMALL, **ALONE)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return bt.fit(TRAIN, backbone=network(), steps=300, **SMALL)
+    return bt.fit(TRAIN, backbone=network(), steps=300, **SMALL, **ALONE)
 
 
 def test_it_beats_the_frozen_backbone_on_fresh_images(model):
@@ -75,7 +76,7 @@ def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
     labels[FLIPPED] = (labels[FLIPPED] + 5) % 10
     noisy = replace(TRAIN, labels=labels)
     monkeypatch.setattr(by_heads, "lead", lambda *_: (1, 0))
-    adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL)
+    adapted = bt.fit(noisy, backbone=network(), steps=50, **SMALL, **ALONE)
     ours, theirs = (m.audit().set_index("path").probability for m in (adapted, frozen(noisy)))
     stock = adapted._fit.stock
     taught = np.array(stock.names)[np.isin(stock.seen.ids, list(stock.taught))]

@@ -338,7 +338,7 @@ def test_a_second_week_on_the_command_line(small_timm, tmp_path, monkeypatch, ca
         write_folders(Path(name), *colour_images(4, seed))
     run("fit", "week1", "--backbone", small_timm, "--image-size", 32)
     assert list(run("audit", "model")[0].values())[:3] == ["week1/blue/000.png", "blue", "red"]
-    run("report", "model", "week2")
+    run("report", "model", "week2", "--training-images")
     html = Path("report.html").read_text()
     assert all(words in html for words in ("Recall", "may be red", "Unfamiliar images"))
     assert len(run("suggest", "week2", "-n", 5, "--model", "model")) == 5

@@ -7,7 +7,7 @@ __all__ = ['Hashes', 'WHOLE', 'SIDE', 'FREQUENCIES', 'HASH_BYTES', 'FURTHEST', '
            'CANDIDATES', 'image_id', 'central_ids', 'fingerprint', 'Fingerprints', 'copy_limits', 'near_copies',
            'copy_groups', 'merged']
 
-# %% ../../nbs/data/copies.ipynb #078ca53f
+# %% ../../nbs/data/copies.ipynb #8e561ec1
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -19,12 +19,13 @@ from PIL import Image
 from torch import Tensor
 
 from ..basics.progress import track
+from ..basics.seeds import generator
 from ..basics.splits import Indices
 from .batches import centre_batches, in_threads
 from .pictures import Picture
 from ..storage.files import digest
 
-# %% ../../nbs/data/copies.ipynb #b5583f79
+# %% ../../nbs/data/copies.ipynb #e00dbd45
 Hashes = NDArray[np.uint8]  # a row of bytes for each image; all zeros if it has no detail
 WHOLE = "w-"  # starts an id, unless it is of the central square alone
 SIDE, FREQUENCIES = 32, 16
@@ -46,7 +47,10 @@ def fingerprint(image: Image.Image) -> tuple[str, Hashes]:
     """The image's id and its perceptual hash."""
     grey = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=4)
     coefficients = scipy.fft.dctn(np.asarray(grey, float))[1 : FREQUENCIES + 1, 1 : FREQUENCIES + 1]
-    return image_id(image), np.packbits(coefficients > 1e-3)  # an exact zero has no sign
+    key, signs = image_id(image), coefficients > 1e-3  # an exact zero has no sign
+    if min(image.size) <= FREQUENCIES and signs.any():
+        signs = generator("hash", key).random(signs.shape) < 0.5
+    return key, np.packbits(signs)
 
 
 class Fingerprints(NamedTuple):

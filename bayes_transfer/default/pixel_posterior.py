@@ -77,7 +77,7 @@ class Entrant(NamedTuple):
     prior: Sequence[Laplace] = ()
     scale: float | None = None
 
-# %% ../../nbs/default/pixel_posterior.ipynb #a5efab65
+# %% ../../nbs/default/pixel_posterior.ipynb #6b565c52
 @dataclass(frozen=True)
 class PixelContest:
     classes: int
@@ -158,7 +158,7 @@ class PixelContest:
         tensors |= {"last_centre": scaling.centre, "last_scale": scaling.scale}
         spread, _ = spread_of(
             with_bias(scaling(stock.blocks)[anchors]),
-            stock.groups[anchors],
+            stock.known_groups[anchors],
             torch.ones(1),
             RIDGE,
             1.0,

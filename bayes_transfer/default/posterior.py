@@ -87,7 +87,7 @@ def clusters_found(stock: Stock) -> Chosen:
     sizes = stock.cluster_sizes()
     return Chosen(clusters={"count": len(sizes), "images": int(sizes.sum())}) if len(sizes) else {}
 
-# %% ../../nbs/default/posterior.ipynb #4125b9bf
+# %% ../../nbs/default/posterior.ipynb #c91d91d5
 MATERIAL = 0.02  # nats. Where every head is nearly always right, a lead means nothing
 DOUBTFUL, CLEAR = 2, 4  # a prior's agreement with the labels, in standard errors
 
@@ -216,9 +216,10 @@ class Contest:
             rows = torch.cat([rows, self._prior.rows / (images * max(chosen["scale"], 1)) ** 0.5])
         means = heads.held_out or [likelihood.mean(logits(heads.weights[-1], x)).numpy()]
         curvature = likelihood.curvature(torch.from_numpy(np.concatenate(means))).clamp_min(1e-4)
-        spread, left_out = spread_of(
-            rows, stock.groups[anchors], curvature, heads.precision, images
-        )
+        parts = curvature, heads.precision, images
+        spread, left_out = spread_of(rows, stock.known_groups[anchors], *parts)
+        if self.ignoring_clusters:  # to match the held-out predictions
+            _, left_out = spread_of(rows, stock.groups[anchors], *parts)
         variance = spread(x).index_put_((torch.from_numpy(anchors),), left_out).numpy()
         calibration = self.calibration(heads.held_out, variance)
         return Predictor([readout.ensemble()], hardware, calibration, likelihood, spread)

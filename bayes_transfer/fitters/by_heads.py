@@ -89,7 +89,7 @@ class Settled(NamedTuple):
         """The shares of the blocks that the head reads. The probe has none."""
         return {} if PLAIN in self.readout.shares else self.readout.shares
 
-# %% ../../nbs/fitters/by_heads.ipynb #804af6d0
+# %% ../../nbs/fitters/by_heads.ipynb #b86f8ae1
 @dataclass(kw_only=True)
 class DefaultFitter(Fitter):
     """What is None, and any size that `settings` lacks, is chosen."""
@@ -133,7 +133,10 @@ class DefaultFitter(Fitter):
             prior, examples.task, examples.train.classes
         ):
             return None
-        return prior if enough_new(Stock.of(examples, {}, []).under(prior)) else None
+        if enough_new(Stock.of(examples, {}, []).under(prior)):
+            return prior
+        backbone_for(prior, self.backbone)  # another backbone is refused, whatever the prior saw
+        return None
 
 # %% ../../nbs/fitters/by_heads.ipynb #945ac293
 class HeadFitter(DefaultFitter):
