@@ -8,7 +8,7 @@ PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
 	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks \
-	bench-export
+	bench-export bench-groups
 
 install: .venv/notebooks.stamp
 
@@ -101,6 +101,9 @@ bench-tasks: install
 bench-export: install
 	$(BIN)/python -m benchmarks.exports
 
+bench-groups: install
+	$(BIN)/python -m benchmarks.hidden_groups $(ONLY)
+
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)
 
@@ -108,7 +111,7 @@ bench-default: install
 docs: .venv/dev.stamp
 	@command -v quarto >/dev/null || { echo "Install quarto (quarto.org, or conda-forge) first."; exit 1; }
 	rm -rf build/site _docs && mkdir -p build/site/outputs
-	cp -r _quarto.yml pyproject.toml README.md docs nbs build/site
+	cp -r _quarto.yml pyproject.toml README.md CHANGELOG.md docs nbs build/site
 	cp -r outputs/small outputs/long outputs/kept build/site/outputs
 	$(BIN)/jupyter execute --inplace build/site/nbs/reference.ipynb
 	cd build/site && touch nbdev.yml && $(BIN)/nbdev-docs --path . --n-workers 0

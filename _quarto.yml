@@ -2,7 +2,7 @@
 project:
   type: website
   output-dir: _docs
-  render: [README.md, docs/*.md, "nbs/**/*.ipynb", "outputs/*/*.md"]
+  render: [README.md, CHANGELOG.md, docs/*.md, "nbs/**/*.ipynb", "outputs/*/*.md"]
 website:
   title: bayes_transfer
   sidebar:
@@ -14,6 +14,7 @@ website:
       - {section: Chapters, contents: "nbs/0*.ipynb"}
       - nbs/reference.ipynb
       - {section: Look-up, contents: "docs/*.md"}
+      - CHANGELOG.md
       - {section: Source, contents: "nbs/*/*.ipynb"}
 format:
   html: {toc: true}

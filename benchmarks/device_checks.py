@@ -89,8 +89,8 @@ def _network(name: str) -> Any:
 
 def _images() -> tuple[Any, Any]:
     """Of several sizes, and tinted by their class."""
-    rng, labels = np.random.default_rng(0), np.arange(18) % 3
-    noise = [rng.integers(0, 180, (24 + 2 * i, 40, 3)) for i in range(18)]
+    rng, labels = np.random.default_rng(0), np.arange(24) % 3
+    noise = [rng.integers(0, 180, (24 + 2 * i, 40, 3)) for i in range(24)]
     return [np.uint8(x + 70 * np.eye(3)[y]) for x, y in zip(noise, labels, strict=True)], labels
 
 

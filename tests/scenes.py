@@ -41,7 +41,7 @@ def pixels(values):
     return np.clip(values, 0, 255).astype(np.uint8)
 
 
-def objects(count, views, seed, noise=18):
+def objects(count, views, seed, noise=26):
     """Images, classes and objects. The class is a faint tint, and an object's views are alike."""
     rng, who = np.random.default_rng(seed), np.repeat(np.arange(count), views)
     looks = [35 * smooth(rng) for _ in range(count)]
@@ -52,7 +52,7 @@ def objects(count, views, seed, noise=18):
 def independent(count, seed):
     """Images and classes, which a head gets mostly right."""
     rng, labels = np.random.default_rng(seed), np.arange(count) % 3
-    images = [120 + 35 * smooth(rng) + 9 * np.eye(3)[label] for label in labels]
+    images = [120 + 35 * smooth(rng) + 14 * np.eye(3)[label] for label in labels]
     return pixels(images), np.array(["a", "b", "c"])[labels]
 
 
@@ -85,7 +85,7 @@ def striped(tags, seed=0):
     return pixels(image)
 
 
-def table(path, sep=",", **columns):
+def table(path, /, sep=",", **columns):
     pd.DataFrame(columns).to_csv(path, index=False, sep=sep)
     return path
 

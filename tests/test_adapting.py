@@ -86,10 +86,16 @@ def test_the_audit_of_taught_images_is_the_frozen_backbones(monkeypatch):
 
 
 def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):
-    def verdict(images):
-        return bt.fit(images, backbone=network(), **SMALL).record["chosen"]["sampling"]
+    def verdict(images, groups=ALONE["groups"]):
+        return bt.fit(images, backbone=network(), groups=groups, **SMALL).record["chosen"][
+            "sampling"
+        ]
 
-    assert verdict(MORE) == "not tried: too few images"
+    assert (
+        verdict(MORE, None)
+        == verdict(TRAIN, np.arange(300) // 5)
+        == "not tried: too few independent images"
+    )
     assert not verdict(TRAIN).startswith("not tried")
     monkeypatch.setattr(adapting, "CHEAP", 0)
     assert verdict(TRAIN).startswith("not tried: it needs time_budget=")

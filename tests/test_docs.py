@@ -61,7 +61,7 @@ def test_a_missing_record_of_the_quality_benchmark_is_an_error(tmp_path):
 
 def test_every_link_leads_to_a_file():
     texts = {
-        path: path.read_text("utf-8") for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+        path: path.read_text("utf-8") for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     }
     for path in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[a-z]*/*.ipynb")]:
         cells = json.loads(path.read_text("utf-8"))["cells"]

@@ -54,7 +54,7 @@ def test_the_clusters_are_the_objects_and_can_be_named_as_groups(model, files):
 
 
 def test_an_update_finds_clusters_that_span_the_weeks():
-    first, second = (np.flatnonzero(ALONE % 2 == week) for week in (0, 1))
+    first, second = (ALONE[week::2] for week in (0, 1))
     model = fit((IMAGES[first], LABELS[first])).update((IMAGES[second], LABELS[second]))
     assert model.record["chosen"]["clusters"] == {"count": 18, "images": 108}
 

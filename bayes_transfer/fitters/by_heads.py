@@ -138,7 +138,7 @@ class DefaultFitter(Fitter):
         backbone_for(prior, self.backbone)  # another backbone is refused, whatever the prior saw
         return None
 
-# %% ../../nbs/fitters/by_heads.ipynb #945ac293
+# %% ../../nbs/fitters/by_heads.ipynb #d7857232
 class HeadFitter(DefaultFitter):
     @property
     def _insists(self) -> bool:
@@ -273,8 +273,10 @@ class HeadFitter(DefaultFitter):
         (f, contest, readout, chosen), prices = frozen, screen.prices
         if (split := adapting.split_for(contest.splits)) is None:
             return "not tried: too few images could be held out to judge and calibrate it"
-        nll = chosen["estimates"]["model"]["nll"]
-        if isinstance(steps := adapting.steps_for(f, prices, split, nll, self._insists), str):
+        truth, groups = f.data.targets[split.val], contest.stock.groups[split.val]
+        nll, judges = chosen["estimates"]["model"]["nll"], len(np.unique(groups))
+        steps = adapting.steps_for(f, prices, split, judges, nll, self._insists)
+        if isinstance(steps, str):
             return f"not tried: {steps}"
         if len(split.val) != len(contest.splits[0].val):
             readout = replace(contest, splits=[split]).entrants(frozen.layer_shares)[chosen["head"]]
@@ -286,11 +288,10 @@ class HeadFitter(DefaultFitter):
         except Diverged:
             return "diverged"
         settled = self._on_adapted(moved, frozen._replace(readout=readout), screen)
-        truth, groups = f.data.targets[split.val], contest.stock.groups[split.val]
         ours, theirs = settled.readout.heads.held_out, readout.heads.held_out[:1]
         gain, error = lead(ours, theirs, truth, task.likelihood, groups)
         log.info(f"  adapted: NLL {-gain:+.3f} ± {error:.3f} against the frozen backbone")
-        if not adapting.wins(gain, error, len(truth)):
+        if not adapting.wins(gain, error, judges):
             return "did not beat the head alone"
         settled.chosen.update(how)
         return settled
