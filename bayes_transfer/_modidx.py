@@ -3246,6 +3246,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'bayes_transfer/storage/files.py'),
                                               'bayes_transfer.storage.files.cache_root': ( 'storage/files.html#cache_root',
                                                                                            'bayes_transfer/storage/files.py'),
+                                              'bayes_transfer.storage.files.check_not_an_input': ( 'storage/files.html#check_not_an_input',
+                                                                                                   'bayes_transfer/storage/files.py'),
                                               'bayes_transfer.storage.files.check_stamp': ( 'storage/files.html#check_stamp',
                                                                                             'bayes_transfer/storage/files.py'),
                                               'bayes_transfer.storage.files.copy_permissions': ( 'storage/files.html#copy_permissions',

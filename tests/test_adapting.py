@@ -91,11 +91,8 @@ def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):
             "sampling"
         ]
 
-    assert (
-        verdict(MORE, None)
-        == verdict(TRAIN, np.arange(300) // 5)
-        == "not tried: too few independent images"
-    )
+    assert verdict(MORE, None) == "not tried: too few images"
+    assert verdict(TRAIN, np.arange(300) // 10) == "not tried: too few groups or clusters"
     assert not verdict(TRAIN).startswith("not tried")
     monkeypatch.setattr(adapting, "CHEAP", 0)
     assert verdict(TRAIN).startswith("not tried: it needs time_budget=")

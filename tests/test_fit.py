@@ -111,7 +111,7 @@ def test_saving_over_a_model_is_safe_and_damage_is_named(photos, tiny, tmp_path,
     loaded = bt.load(tmp_path, backbone=TinyNet(), device="cpu")
     second.save(tmp_path)
     assert np.array_equal(loaded.predict(photos / "test").probs, wanted)
-    files = list(tmp_path.glob("*.safetensors"))
+    files = list(tmp_path.glob("sample-*.safetensors"))
     assert len(files) == 4
     files[0].write_bytes(files[0].read_bytes()[:-4])
     with pytest.raises(ValueError, match="truncated or damaged"):

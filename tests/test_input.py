@@ -157,7 +157,7 @@ def test_bad_files_are_all_named_or_skipped_and_duplicates_reported(tiny, tmp_pa
         assert all(f"bad{i}.jpg" in str(caught.value) for i in range(30))
     with pytest.warns(UserWarning, match="12 of these images were trained on"):
         model.evaluate(colour_images(4, 0))
-    with pytest.warns(UserWarning, match="3 validation images are also training images"):
+    with pytest.warns(UserWarning, match="3 of 3 validation images are copies"):
         bt.fit(colour_images(4, 0), val=tuple(part[:3] for part in colour_images(4, 0)), **tiny)
 
 

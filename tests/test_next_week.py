@@ -123,7 +123,7 @@ def test_copies_and_groups_stay_together_across_updates():
     assert len(set(model._fit.stock.groups)) == 6
     pixels, labels = digits(0, 60)
     brighter = [np.minimum(each, 250) + 5 for each in pixels[:20]]
-    groups = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock.groups
+    groups = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock.known_groups
     assert np.array_equal(groups[60:], groups[:20]) and len(set(groups)) > 55
     with pytest.warns(UserWarning, match="fitted with groups"):
         model.update(digits(80, 90))
@@ -197,12 +197,13 @@ def test_a_prior_is_as_good_as_pooling_and_holds_no_row_for_an_image(tmp_path):
 def test_classes_are_matched_by_name_and_either_side_may_have_others():
     names = np.array(list("jihgfedcba"))
     source = fit(digits(0, 300, range(8), labels=lambda y: np.char.upper(names[y])))
-    few, test = (
-        digits(*rows, range(2, 10), labels=names.__getitem__) for rows in ((300, 340), (900, 1297))
-    )
-    handed, alone = fit(few, prior=source), fit(few)
-    assert handed.classes == list("abcdefgh")
-    assert handed.evaluate(test)["error"] < alone.evaluate(test)["error"] - 0.03
+    test, gains = digits(900, 1297, range(2, 10), labels=names.__getitem__), []
+    for start in (300, 400, 500):  # with 30 images, one draw's gain depends on its folds
+        few = digits(start, start + 40, range(2, 10), labels=names.__getitem__)
+        handed, alone = fit(few, prior=source), fit(few)
+        assert handed.classes == list("abcdefgh")
+        gains.append(alone.evaluate(test)["error"] - handed.evaluate(test)["error"])
+    assert min(gains) > 0 and np.mean(gains) > 0.08
 
 
 @pytest.mark.parametrize("labels", [lambda y: (y + 1) % 10, lambda y: y + 10, np.sort])

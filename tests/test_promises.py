@@ -89,7 +89,9 @@ def test_a_classifier_of_format_2_predicts_the_same_and_again_once_saved(stored,
         found = model.predict(colour_images(2, 2)[0])
         table = found.to_frame().drop(columns=["path", "label"])
         np.testing.assert_allclose(table, wanted(stored, name)["table"], atol=1e-4)
-        assert [sorted(names) for names in found.sets(0.8)] == wanted(stored, name)["sets"]
+        # That release gave empty sets, which now hold the likeliest class.
+        earlier = zip(wanted(stored, name)["sets"], found.labels, strict=True)
+        assert found.sets(0.8) == [{*names, label} for names, label in earlier]
         assert model.record == json.loads((stored / name / "model.json").read_text())["record"]
         with pytest.raises(ValueError, match="24 of these images were trained on"):
             model.calibrate(colour_images(8, 0))

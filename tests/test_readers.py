@@ -308,7 +308,10 @@ def test_a_model_remembers_columns_and_encoding_and_says_what_it_read(tmp_path, 
         write_folders(tmp_path / split, *colour_images(7, seed))
         files = sorted((tmp_path / split).rglob("*.png"))
         frame = pd.DataFrame({"image": files[::-1], "scan": files, "label": "x"})
-        frame["所见"], frame["patient"] = [names[f.parent.name] for f in files], np.arange(21) % 7
+        frame["所见"], frame["patient"] = (
+            [names[f.parent.name] for f in files],
+            np.arange(21) % 7 + 7 * seed,
+        )
         frame.to_csv(tmp_path / f"{split}.csv", encoding="gbk")
     frame.to_csv(tmp_path / "utf8.csv")
     columns = {"file": "scan", "label": "所见"}

@@ -162,7 +162,10 @@ def test_what_is_shared_names_and_shows_no_training_image(small_timm, tmp_path):
     )
     model.save(shared, features=False)
     model.prior().save(shared / "prior.safetensors")
-    demo = independent(6, 1)
+    demo = (
+        independent(6, 1)[0],
+        list("bcabca"),
+    )  # wrong labels, so that there are mistakes to explain
     page = model.report(demo, shared / "report.html").read_text()
     home = small_timm.removeprefix("local-dir:").rpartition("/")[0]
     for content in contents(shared).values():
@@ -175,3 +178,10 @@ def test_what_is_shared_names_and_shows_no_training_image(small_timm, tmp_path):
     )
     asked = model.report(demo, tmp_path / "own.html", training_images=True).read_text()
     assert "_Smith.png" in asked and asked.count("image/jpeg") > page.count("image/jpeg")
+
+
+def test_a_prior_is_not_saved_over_its_own_backbone(resnet18, tmp_path):
+    (weights := tmp_path / "weights.pt").write_bytes(resnet18.read_bytes())
+    with pytest.raises(FileExistsError, match="one of the inputs"):
+        bt.learn_prior(weights, independent(12, 0), out=weights)
+    assert weights.read_bytes() == resnet18.read_bytes()

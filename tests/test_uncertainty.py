@@ -93,10 +93,17 @@ def test_calibration_is_kept_and_its_misuse_is_named(photos, tiny, tmp_path):
     again = bt.load(tmp_path, backbone=TinyNet(), device="cpu").predict(photos / "test")
     assert np.array_equal(found.probs, again.probs) and found.sets(0.9) == again.sets(0.9)
     assert found.labels == before.labels and not np.allclose(found.probs, before.probs, atol=1e-6)
+
+    def mislabelled(
+        count, seed
+    ):  # a set is never empty, so a model that is always right covers all
+        (images, labels), rng = colour_images(count, seed), np.random.default_rng(seed)
+        return images, np.where(rng.random(len(labels)) < 0.6, rng.permutation(labels), labels)
+
     covered = []
     for seed in range(10, 50):
-        images, labels = colour_images(10, seed + 100)
-        sets = model.calibrate(colour_images(13, seed)).predict(images).sets(0.8)
+        images, labels = mislabelled(10, seed + 100)
+        sets = model.calibrate(mislabelled(13, seed)).predict(images).sets(0.8)
         covered += [y in s for y, s in zip(labels, sets, strict=True)]
     assert np.mean(covered) == pytest.approx(0.8, abs=0.05)
     frame = found.to_frame()

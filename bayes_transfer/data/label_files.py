@@ -63,7 +63,7 @@ def has_split(source: Path | pd.DataFrame, split: str, options: TableOptions = A
     table = read_table(source, options)
     return split_column(table) is not None and len(_in_split(table, split)) > 0
 
-# %% ../../nbs/data/label_files.ipynb #f46d6050
+# %% ../../nbs/data/label_files.ipynb #6e32fe84
 ONES = {"1", "1.0", "True", "TRUE", "true"}
 BITS = ONES | {"0", "0.0", "False", "FALSE", "false", ""}
 
@@ -109,7 +109,8 @@ def stated_labels(table: Table) -> list[str]:
 
 def _label_columns(table: Table) -> list[str]:
     """A column that is headed as the labels is taken even if it is empty."""
-    if stated := stated_labels(table) or _headed_as_labels(table, list(table.cells))[:1]:
+    headings = [heading for heading in table.cells if heading != table.file]
+    if stated := stated_labels(table) or _headed_as_labels(table, headings)[:1]:
         return stated
     others = _others(table)
     others = [heading for heading in others if not is_index(table.cells[heading])] or others

@@ -157,7 +157,7 @@ class Stock:
             tag_counts=counts,
         )
 
-# %% ../../nbs/default/stock.ipynb #af5b69d6
+# %% ../../nbs/default/stock.ipynb #263c4c83
 _LISTS = ("names", "views", "chosen_with", "taught")
 _ARRAYS = {
     "targets": "targets",
@@ -188,7 +188,7 @@ def from_stored(
         return {k.removeprefix(start): v for k, v in sorted(tensors.items()) if k.startswith(start)}
 
     facts = json.loads(header["stock"])
-    parts: dict[str, Any] = {name: facts[name] for name in _LISTS}
+    parts: dict[str, Any] = {name: facts[name] for name in _LISTS if name in facts}
     parts["views"] = [View(*view) for view in facts["views"]]
     parts |= {name: tensors[key].numpy() for key, name in _ARRAYS.items() if key in tensors}
     prior = restored(under("prior/"), facts["prior"], path) if "prior" in facts else None

@@ -137,7 +137,7 @@ def write_model(path: PathLike, fit: Fit, features: bool = True) -> None:
         if _PART.fullmatch(old.name) and old.name not in (*names, *others.values()):
             old.unlink()
 
-# %% ../../nbs/models/folder.ipynb #861a9ed1
+# %% ../../nbs/models/folder.ipynb #a99f2908
 def read_index(folder: Path) -> dict[str, Any]:
     if not (folder / INDEX).is_file():
         raise FileNotFoundError(
@@ -162,7 +162,9 @@ def _checked(folder: Path, name: str) -> Path:
 def _seen_in_format_3(facts: Mapping[str, Any]) -> SeenImages:
     """From a stock of that format, which had ids and groups among its own lists."""
     seen = SeenImages.of_ids(facts["digests"], list(map(plain_name, facts["group_names"])))
-    return seen.with_use(np.flatnonzero(np.isin(seen.ids, list(facts["taught"]))), Use.FINE_TUNING)
+    return seen.with_use(
+        np.flatnonzero(np.isin(seen.ids, list(facts.get("taught", ())))), Use.FINE_TUNING
+    )
 
 
 def _seen_in_index(extras: Mapping[str, Any]) -> SeenImages:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SourceRecipe', 'Lesson', 'learn_prior']
 
-# %% ../../nbs/source/learn.ipynb #e27c7d31
+# %% ../../nbs/source/learn.ipynb #d005c053
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,13 @@ from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
 from .loading import load_backbone_prior
 from .objectives import OBJECTIVES, Source
-from ..storage.files import Damaged, PathLike, digest, writable_folder
+from bayes_transfer.storage.files import (
+    Damaged,
+    PathLike,
+    check_not_an_input,
+    digest,
+    writable_folder,
+)
 from ..storage.work import Work
 from ..swag import SWAG
 from ..training.loop import Run, train
@@ -246,7 +252,7 @@ class Lesson:
             work.discard()
         return prior
 
-# %% ../../nbs/source/learn.ipynb #aa055352
+# %% ../../nbs/source/learn.ipynb #1f36c9cd
 def learn_prior(
     backbone: Any,
     source: Any,
@@ -272,6 +278,8 @@ def learn_prior(
     path = None if out is None else Path(out).expanduser()
     if path is not None and path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give out= a file, such as prior.safetensors.")
+    if path is not None:
+        check_not_an_input(path, backbone, checkpoint, source)
     one_of("method", method, ["swag", "laplace"])
     one_of("objective", objective, OBJECTIVES)
     whole("seed", seed, least=0)

@@ -20,7 +20,11 @@ with tempfile.TemporaryDirectory() as folder:
     fit(independent(12, 5)).prior().save(root / "prior.safetensors")
     models = {
         "clustered": fit((images, labels)).calibrate(independent(12, 1)),
-        "grouped": fit(independent(24, 0), groups=[f"p{i // 2}" for i in range(24)], prior=root / "prior.safetensors"),
+        "grouped": fit(
+            independent(24, 0),
+            groups=[f"p{i // 2}" for i in range(24)],
+            prior=root / "prior.safetensors",
+        ),
         "probe": fit(independent(12, 0), method="probe"),
         "tagger": fit((tags, scenes.TAGS), task="multilabel").update((tags[:2], [["green"]] * 2)),
     }
