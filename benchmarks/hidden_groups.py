@@ -1,6 +1,7 @@
 """`make bench-groups`: the default's estimates and sets, on grouped and on independent images.
 
-The control names each image as a group of its own, which leaves the folds random.
+The control names each image as a group of its own, which leaves the folds random. It is run
+only where clusters were found, since it is otherwise the same fit.
 """
 
 import json
@@ -26,7 +27,6 @@ BACKBONES: dict[str, dict[str, Any]] = {
     "resnet18": {"backbone": "resnet18.a1_in1k", "image_size": 64},
     "chosen": {},
 }
-FOLDS = ("clusters", "random")
 RECORDS = Path(__file__).resolve().parents[1] / "outputs" / "kept" / "groups"
 
 
@@ -39,9 +39,9 @@ def _images(name: str) -> tuple[ImageSet, ImageSet]:
     return open_images(root / "train", "train"), open_images(new, "test")
 
 
-def run(name: str, backbone: str, folds: str) -> dict[str, Any]:
+def _measured(name: str, backbone: str, control: bool) -> dict[str, Any]:
     train, test = _images(name)
-    groups = np.arange(len(train)) if folds == "random" else None
+    groups = np.arange(len(train)) if control else None
     model = bt.fit(train, groups=groups, **BACKBONES[backbone])
     found, labels = model.predict(test), test.with_classes(model.classes).strata
     sets, scores = found.sets(0.9), uncertainty.scores(found.probs, labels)
@@ -59,16 +59,26 @@ def run(name: str, backbone: str, folds: str) -> dict[str, Any]:
     }
 
 
+def run(name: str, backbone: str) -> dict[str, Any]:
+    """The default's record, and the control's."""
+    found = {"default": _measured(name, backbone, control=False)}
+    if "clusters" in found["default"]["chosen"]:
+        found["random"] = _measured(name, backbone, control=True)
+    return found
+
+
 def table(folder: Path, backbone: str) -> pd.DataFrame:
     rows = []
-    for name, folds in product(SETS, FOLDS):
-        record = json.loads((folder / f"{name}-{backbone}-{folds}.json").read_text())
+    for name, folds in product(SETS, ("default", "random")):
+        if not (record := json.loads((folder / f"{name}-{backbone}.json").read_text()).get(folds)):
+            continue
         estimates = record["chosen"]["estimates"]
         similar = estimates.get("similar_images", estimates["model"])
         rows.append(
             {
                 "set": name,
                 "folds": folds,
+                "clusters": record["chosen"].get("clusters", {}).get("count", 0),
                 "estimate, similar images": f"{similar['error']:.1%}",
                 "estimate, new objects": f"{estimates['model']['error']:.1%}",
                 "test error": f"{record['error']:.1%}",
@@ -82,10 +92,10 @@ def table(folder: Path, backbone: str) -> pd.DataFrame:
 
 def main(only: Sequence[str]) -> None:
     """Run those cases whose names hold all of `only`."""
-    for backbone, folds, name in product(BACKBONES, FOLDS, SETS):
-        case = f"{name}-{backbone}-{folds}"
+    for backbone, name in product(BACKBONES, SETS):
+        case = f"{name}-{backbone}"
         if all(word in case for word in only):
-            record_once(RECORDS / f"{case}.json", partial(run, name, backbone, folds))
+            record_once(RECORDS / f"{case}.json", partial(run, name, backbone))
 
 
 if __name__ == "__main__":

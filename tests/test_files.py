@@ -108,7 +108,8 @@ def test_a_classifier_of_format_3(stored):
     found = bt.load(stored / "classifier", device="cpu").predict(colour_images(2, 2)[0])
     probs, sets = wanted(stored, "classifier")
     np.testing.assert_allclose(found.probs, probs, atol=1e-4)
-    assert [sorted(names) for names in found.sets(0.8)] == sets
+    # That release gave empty sets, which now hold the likeliest class.
+    assert found.sets(0.8) == [{*s, label} for s, label in zip(sets, found.labels, strict=True)]
 
 
 def test_a_segmenter_of_format_3_keeps_its_rates_and_its_reading(stored):

@@ -5,9 +5,10 @@ import warnings
 import numpy as np
 import pytest
 import scenes
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scenes import coverage, fit, independent, objects, put
+from scenes import coverage, fit, independent, objects, pixels, put, smooth
 from sklearn.metrics import adjusted_rand_score
 
 import bayes_transfer as bt
@@ -145,3 +146,29 @@ def test_views_of_real_objects(samples):
     found = model.predict(root / "new")
     truth = [path.split("/")[-2] for path in found.paths]
     assert np.mean([t in s for t, s in zip(truth, found.sets(0.9), strict=True)]) >= 0.85
+
+
+def test_a_range_of_the_number_to_predict_is_no_group():
+    rng = np.random.default_rng(0)
+    shades = rng.integers(0, 200, 300)
+    images = (rng.integers(0, 50, (300, 8, 8, 3)) + shades[:, None, None, None]).astype(np.uint8)
+    numbers = shades + rng.normal(0, 3, 300)
+    torch.manual_seed(0)
+    options = {"task": "regression", "backbone": torch.nn.Conv2d(3, 4, 3), "image_size": 8}
+    model = bt.fit((images[:150], numbers[:150]), **options)
+    assert model.evaluate((images[150:], numbers[150:]))["rmse"] < 5
+
+
+def test_a_few_large_groups_are_found_all_the_same():
+    images, _, who = objects(3, 20, 0, noise=15)
+    model = fit((images, who + np.arange(60) % 10), task="regression")
+    assert model.clusters()["size"].tolist() == [20] * 60
+
+
+def test_the_images_of_a_tag_are_no_group():
+    rng, kinds = np.random.default_rng(0), np.arange(90) % 3
+    looks = [40 * smooth(rng) for _ in range(3)]
+    images = pixels([120 + looks[kind] + 25 * smooth(rng) for kind in kinds])
+    model = fit((images, [[f"tag{kind}"] for kind in kinds]), task="multilabel")
+    assert model.clusters()["size"].max() < 5
+    assert model.record["chosen"]["estimates"]["model"]["map"] > 0.99

@@ -14,6 +14,7 @@ from helpers import CLASSES, TinyNet, colour_images, write_folders
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from scenes import independent
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from torch import nn
@@ -121,9 +122,9 @@ def test_copies_and_groups_stay_together_across_updates():
 
     model = fit(frame(0, 60), groups="writer").update(frame(60, 80))
     assert len(set(model._fit.stock.groups)) == 6
-    pixels, labels = digits(0, 60)
+    pixels, labels = independent(60, 0)  # digits have clusters of their own, by writer
     brighter = [np.minimum(each, 250) + 5 for each in pixels[:20]]
-    groups = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock.known_groups
+    groups = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock.groups
     assert np.array_equal(groups[60:], groups[:20]) and len(set(groups)) > 55
     with pytest.warns(UserWarning, match="fitted with groups"):
         model.update(digits(80, 90))

@@ -152,6 +152,7 @@ def test_links_stay_links_and_private_files_stay_private(root):
 
 def test_what_is_shared_names_and_shows_no_training_image(small_timm, tmp_path):
     images, labels = independent(37, 0)
+    labels[0] = "b"  # so that the audit has an image to show
     files = [put(tmp_path / f"MRN{i}_Smith.png", image) for i, image in enumerate(images)]
     data = table(
         tmp_path / "Smith.csv", file=files, label=labels, who=[f"Smith{i // 2}" for i in range(37)]

@@ -27,7 +27,7 @@ from ..networks.layers import PLAIN, View
 from ..tasks.examples import Examples
 from ..uncertainty import Array
 
-# %% ../../nbs/default/stock.ipynb #296a953b
+# %% ../../nbs/default/stock.ipynb #2e1a47f6
 Opinion = dict[str, float]  # some classes' probabilities
 NOTABLE = 0.1  # the share of images in clusters from which the two estimates are both made
 
@@ -82,15 +82,16 @@ class Stock:
         """The rows whose evidence the prior does not hold already."""
         return np.flatnonzero(~self.seen.used_for(Use.PRIOR))
 
-    def clustered(self, by_class: bool) -> Self:
-        """With clusters among the images that are in no named group."""
+    def clustered(self, by_class: bool, strata: Indices | None = None) -> Self:
+        """With clusters among the images that are in no named group. See `find_clusters`."""
         rows = np.flatnonzero(np.array(self.seen.groups) == "")
         rows = rows[np.argsort(np.array(self.seen.ids)[rows], kind="stable")]  # in any file order
         clusters = np.arange(len(self))
         if len(rows):
             names = sorted(self.blocks.keys() - {PLAIN, "pixels", "weights"})
             features = (self.blocks[name][rows] for name in names)
-            found = find_clusters(features, self.targets[rows] if by_class else None)
+            labels = self.targets[rows] if by_class else None
+            found = find_clusters(features, labels, None if strata is None else strata[rows])
             clusters[rows] = len(self) + found
         return replace(self, clusters=np.unique(clusters, return_inverse=True)[1])
 

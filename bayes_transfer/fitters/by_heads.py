@@ -138,7 +138,7 @@ class DefaultFitter(Fitter):
         backbone_for(prior, self.backbone)  # another backbone is refused, whatever the prior saw
         return None
 
-# %% ../../nbs/fitters/by_heads.ipynb #d7857232
+# %% ../../nbs/fitters/by_heads.ipynb #0151f111
 class HeadFitter(DefaultFitter):
     @property
     def _insists(self) -> bool:
@@ -173,7 +173,7 @@ class HeadFitter(DefaultFitter):
         order, task = np.argsort(prices.rows), self.examples.task
         examples = self.examples.subset(prices.rows[order])
         stock = Stock.of(examples, {name: block[order] for name, block in blocks.items()}, [])
-        stock = stock.clustered(task.one_class_an_image)
+        stock = stock.clustered(task.one_class_an_image, task.likelihood.strata(stock.targets))
         splitter = examples.splitter(self._recipe.val_fraction, self.seed)
         splits = stock.folds(task.likelihood.strata(stock.targets), splitter).splits
         if not (splits and len(stock.cluster_sizes())):
@@ -213,7 +213,7 @@ class HeadFitter(DefaultFitter):
         task, prices = self.examples.task, screen.prices
         needed = list(prior.info["widths"]) if prior else []
         stock = Stock.of(self.examples, self._blocks(f, screen, needed), f.views).under(prior)
-        stock = stock.clustered(task.one_class_an_image)
+        stock = stock.clustered(task.one_class_an_image, task.likelihood.strata(stock.targets))
         splitter = self.examples.splitter(f.recipe.val_fraction, self.seed)
         folds = stock.folds(task.likelihood.strata(stock.targets), splitter)
         shares = shares_for(stock, folds.splits, task.likelihood, self.seed, _room(f, prices))

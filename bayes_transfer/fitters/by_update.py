@@ -71,7 +71,7 @@ def backbone_of(fit: Fit) -> Backbone:
     module = copy.deepcopy(net.backbone).cpu().requires_grad_(True)
     return Backbone(fit.backbone, module, copy.deepcopy(getattr(net, "source", None)))
 
-# %% ../../nbs/fitters/by_update.ipynb #a254ecfc
+# %% ../../nbs/fitters/by_update.ipynb #6ae749c8
 @dataclass
 class Update:
     """`images` have the model's classes, and perhaps more."""
@@ -190,7 +190,8 @@ class Update:
             classes, stock = [classes[i] for i in kept], replace(stock, targets=targets)
             if len(classes) < 2:
                 raise ValueError(f"That would leave only the class {classes[0]}. Check the labels.")
-        stock = stock.clustered(fit.task.one_class_an_image)
+        strata = None if fit.task.by_pixel else fit.task.likelihood.strata(stock.targets)
+        stock = stock.clustered(fit.task.one_class_an_image, strata)
         predictor, chosen = self._settle(stock, classes)
         if predictor.calibration != UNCALIBRATED:
             chosen["softmax_temperature"] = predictor.calibration.softmax_temperature
