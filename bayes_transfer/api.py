@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AnyModel', 'MODELS', 'model_of', 'fit', 'load']
 
-# %% ../nbs/interface/api.ipynb #ea09be6e
+# %% ../nbs/interface/api.ipynb #7ef8fa0c
 import copy
 import os
 from collections.abc import Iterable, Mapping
@@ -20,6 +20,7 @@ from .basics import ranks
 from .basics.checks import flag, number, one_of, whole
 from .basics.progress import log
 from .classification import Classifier
+from .data.options import ReadOptions
 from .default.head_prior import HeadPrior
 from .fitters.fitter import Fit, Fitter
 from .fitters.request import Request
@@ -38,7 +39,7 @@ from .storage.work import Work
 from .tagging import Tagger
 from .tasks.examples import TASKS, Examples, Intake
 
-# %% ../nbs/interface/api.ipynb #caa70f2e
+# %% ../nbs/interface/api.ipynb #0519d5b2
 AnyModel = Classifier | Segmenter | Tagger | Regressor
 MODELS: dict[str, type[AnyModel]] = {m.task: m for m in (Classifier, Segmenter, Tagger, Regressor)}
 
@@ -67,15 +68,23 @@ def _work(out: PathLike | None, every: float, distributed: bool, device: Any) ->
     )
 
 
-def _with_names(fitted: Fit, examples: Examples, groups: Any) -> Fit:
-    """The fit with the paths, groups and headings of these examples, which its key leaves out."""
+def _with_names(fitted: Fit, examples: Examples, intake: Intake) -> Fit:
+    """The fit with what its key leaves out: the examples' paths, groups, headings and bounds."""
     record, images = copy.deepcopy(fitted.record), examples.images
     record["data"]["name"] = images.describe()["name"]
     record["data"]["content"] = images.unordered_fingerprint
     if table := examples.train.read_as:
         record["data"]["table"] = table
-    if isinstance(groups, str):
-        record["groups"] = groups
+    if isinstance(intake.groups, str):
+        record["groups"] = intake.groups
+    record["data"].pop("integers", None)
+    if images.integers:
+        record["data"]["integers"] = True
+    record.pop("given_bounds", None)
+    if bounds := fitted.task.bounds(images.targets, images.classes, intake.bounds):
+        record["data"]["bounds"] = bounds
+        if intake.bounds is not None:
+            record["given_bounds"] = bounds
     seen, stock = fitted.seen, fitted.stock
     if (count := len(seen.training())) == len(images):
         seen = replace(seen, groups=examples.seen.groups + seen.groups[count:])
@@ -84,13 +93,13 @@ def _with_names(fitted: Fit, examples: Examples, groups: Any) -> Fit:
     return fitted._replace(record=record, seen=seen, stock=stock)
 
 
-def _reopened(folder: Path, fitter: Fitter, start: Backbone | None, groups: Any) -> Fit:
+def _reopened(folder: Path, fitter: Fitter, start: Backbone | None, intake: Intake) -> Fit:
     """The folder's model. If its files or groups have been renamed, it is saved again."""
     log.info(f"{folder} already holds this model")
     own = start.module if start and not start.spec.architecture else None
     with replacing.saving(folder):
         stored = read_model(folder, fitter.device, own)
-        fitted = _with_names(stored, fitter.examples, groups)
+        fitted = _with_names(stored, fitter.examples, intake)
         names = [(each.stock and each.stock.names, each.seen.groups) for each in (stored, fitted)]
         if fitter.work.ranks.leads and names[0] != names[1]:
             write_model(folder, fitted)
@@ -98,15 +107,15 @@ def _reopened(folder: Path, fitter: Fitter, start: Backbone | None, groups: Any)
 
 
 def _fit_into(
-    folder: Path, fitter: Fitter, start: Backbone | None, groups: Any, overwrite: bool
+    folder: Path, fitter: Fitter, start: Backbone | None, intake: Intake, overwrite: bool
 ) -> Fit:
     """Open the folder's model if this very fit has finished, and otherwise fit and save it."""
     work, images = fitter.work, fitter.examples.images
     if not overwrite:
         if work.ranks.agreed(holds(folder, fitter.key())):
-            return _reopened(folder, fitter, start, groups)
+            return _reopened(folder, fitter, start, intake)
         replacing.check_fit(folder, images)
-    fitted = _fitted(fitter, groups)
+    fitted = _fitted(fitter, intake)
     if work.ranks.leads:
         with replacing.saving(folder):
             if not overwrite:
@@ -120,12 +129,12 @@ def _fit_into(
     return fitted
 
 
-def _fitted(fitter: Fitter, groups: Any) -> Fit:
+def _fitted(fitter: Fitter, intake: Intake) -> Fit:
     key = fitter.key()
     (fitted := fitter.fit()).record["key"] = key
-    return _with_names(fitted, fitter.examples, groups)
+    return _with_names(fitted, fitter.examples, intake)
 
-# %% ../nbs/interface/api.ipynb #4285978d
+# %% ../nbs/interface/api.ipynb #8e2fa8b3
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -150,10 +159,17 @@ def fit(
     groups: Any = None,
     columns: Mapping[str, Any] | None = None,
     encoding: str | None = None,
+    decimal: str | None = None,
+    tag_separator: str | None = None,
+    bounds: tuple[float | None, float | None] | None = None,
     n: int | None = None,
     ignore: Any = None,
+    instances: bool | None = None,
+    unannotated: str | None = None,
+    orientation: str | None = None,
     augment: Any = None,
     channels: Any = None,
+    window: tuple[float, float] | None = None,
     skip_unreadable: bool = False,
     time_budget: float | None = None,
     seed: int = 0,
@@ -173,8 +189,8 @@ def fit(
     task: "classification", "segmentation", "multilabel" or "regression", which give a
         `Classifier`, a `Segmenter`, a `Tagger` or a `Regressor`.
     data: class folders, a table (CSV, Excel, JSON Lines or a DataFrame), a list of those paths, an
-        `.npz`, (images, labels), a Dataset or a data set's name; for segmentation, a folder with
-        `images/` and `masks/`, or a name.
+        `.npz`, (images, labels), a Dataset or a data set's name; for segmentation, a folder of
+        images and masks, an annotation tool's export, or a name.
     backbone: a timm name, "facebook/dinov2-small", a ResNet checkpoint or a module; by default the
         prior's, or else chosen (ResNet-18, where nothing is chosen). `checkpoint` holds weights
         for a backbone of any architecture.
@@ -188,10 +204,21 @@ def fit(
         the path, a dict, or a list. Without them, clusters of similar images are kept together.
     columns: a table's headings for "file", "label" and "split", where they are not plain to see.
     encoding: a table's encoding, such as "gbk". The model reads later tables with both of these.
+    decimal: "." or ",", the decimal mark of a table whose numbers could be read either way.
+    tag_separator: what lies between the tags in a cell. With "", no cell is split.
+    bounds: the least and the greatest that the number can be; either may be None. By default they
+        follow from the training numbers: 0 if none is negative, for one.
     n: train on a seeded, class-balanced subset of this many images.
     ignore: mask values or class names to leave out.
-    augment: False, or some of "crop", "flip" and "rotate". By default, crops and flips.
-    channels: one or three channels (or pages) of images that have more.
+    instances: whether the masks' values number the objects of one class, and so are no classes.
+    unannotated: "background" or "skip", for the images that an export gives no annotation.
+    orientation: how photos with an EXIF turn lay when they were outlined, if the export lists
+        their stored sizes: "upright", "stored", or upright but "stretched" to those sizes.
+    augment: False, or some of "crop", "flip" and "rotate". By default, crops and flips. A flip or
+        a turn is left out if held-out images show that it changes the truth, unless the setting
+        `flip=True` or `rotate=True` insists.
+    channels: the channels (or pages) to use, as red, green, blue and further hues. By default, all.
+    window: the values of deep images that become black and white, in their own units.
     skip_unreadable: warn of missing and damaged images and go on, instead of stopping.
     time_budget: the seconds that choosing and fitting should take at most, roughly. By default,
         8 minutes or half a second an image, whichever is more, and a costlier network must pay for
@@ -220,7 +247,20 @@ def fit(
         time_budget,
         distributed,
     )
-    intake = Intake(val, groups, n, ignore, channels, skip_unreadable, columns, encoding)
+    options = ReadOptions(None, None, decimal, tag_separator, instances, unannotated, orientation)
+    intake = Intake(
+        val,
+        groups,
+        n,
+        ignore,
+        channels,
+        skip_unreadable,
+        columns,
+        encoding,
+        window,
+        bounds,
+        options,
+    )
     work, start = _work(out, checkpoint_every, distributed, device), None
     examples = intake.read(request.task, data, int(seed))
     learned = prior if isinstance(prior, GaussianPrior) else None
@@ -229,12 +269,12 @@ def fit(
     log.info(request.reason)
     fitter = request.fitter(examples, start, int(seed), device, work)
     if out is None:
-        fitted = _fitted(fitter, groups)
+        fitted = _fitted(fitter, intake)
         work.discard()
         return model_of(fitted)
     with work.held():
         folder = Path(out).expanduser()
-        model = model_of(_fit_into(folder, fitter, start, groups, overwrite))
+        model = model_of(_fit_into(folder, fitter, start, intake, overwrite))
         model._origins = replacing.origin(folder)
     return model
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Classifier', 'calibration']
 
-# %% ../nbs/04_classification.ipynb #ab8ebf66
+# %% ../nbs/04_classification.ipynb #7cfc16f7
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import pandas as pd  # noqa: F811
 
 from . import uncertainty
 from .basics.splits import Indices
-from .data.sets import ImageSet
+from .data.dataset import ImageDataset
 from .inference.calibration import FEWEST_TO_CALIBRATE, Calibration  # noqa: F401
 from .models import audit as auditing
 from .models.model import Model
@@ -22,7 +22,7 @@ from .models.predictions import Predictions, predict_classes
 from .storage.files import PathLike
 from .uncertainty import Array
 
-# %% ../nbs/04_classification.ipynb #d4015a1e
+# %% ../nbs/04_classification.ipynb #a24e5812
 class Classifier(Model):
     """A fitted classifier. `data` is a folder, a file, a list, an array, a Dataset or a name."""
 
@@ -38,7 +38,7 @@ class Classifier(Model):
         fit, images = self._fit, self._as_trained(self._images(data), skip_unreadable)
         return predict_classes(fit.predictor, fit.recipe, self.classes, images, false_alarms)
 
-    def _scores(self, images: ImageSet) -> dict[str, Any]:
+    def _scores(self, images: ImageDataset) -> dict[str, Any]:
         return uncertainty.scores(self.predict(images).probs, images.strata)
 
     def evaluate(
@@ -96,7 +96,7 @@ class Classifier(Model):
         content = partial(page.page, others=others, training_images=training_images)
         return report.write(self, data, path, content, groups, training_images)
 
-    def _tested(self, images: ImageSet) -> dict[str, Any]:
+    def _tested(self, images: ImageDataset) -> dict[str, Any]:
         probs, labels = self.predict(images).probs, images.strata
         bins = uncertainty.bin_sums(probs.max(1), probs.argmax(1) == labels, bins=10)
         return {"test": uncertainty.scores(probs, labels), "reliability": bins.round(3).tolist()}

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #f90d972d
+# %% ../nbs/interface/cli.ipynb #fcb4fc2b
 import gc
 import json
 import math
 import re
 import sys
 import warnings
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
@@ -24,7 +24,10 @@ from typing import Any, NoReturn
 import bayes_transfer as bt
 from .experiments.parameters import as_list, as_settings
 
-# %% ../nbs/interface/cli.ipynb #cbf13831
+# %% ../nbs/interface/cli.ipynb #13f64754
+_READING = ("columns", "encoding", "decimal", "tag_separator", "unannotated", "orientation")
+
+
 def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
@@ -56,7 +59,7 @@ def _formatted(content: Any, arguments: Namespace, default: str) -> str:
 
 def _check_output(arguments: Namespace) -> None:
     """Refuse an `--out` that is an input, before any work."""
-    from bayes_transfer.data.walking import is_image
+    from bayes_transfer.data.files import is_image
     from bayes_transfer.models.replacing import check_output
     from bayes_transfer.storage.files import writable_folder
 
@@ -71,14 +74,14 @@ def _model(arguments: Namespace) -> Any:
     model = bt.load(arguments.model, device=arguments.device)
     if arguments.out:
         model._check_output(arguments.out)
-    model._tables = replace(model._tables, **_given(arguments, "columns", "encoding"))
+    model._tables = replace(model._tables, **_given(arguments, *_READING))
     return model
 
 
 def _data(arguments: Namespace) -> Any:
     return arguments.data[0] if len(arguments.data) == 1 else arguments.data
 
-# %% ../nbs/interface/cli.ipynb #e2539e63
+# %% ../nbs/interface/cli.ipynb #8b8cc247
 def _learn_prior(arguments: Namespace) -> None:
     options = _given(arguments, "method", "objective", "seed", "device", "out")
     bt.learn_prior(
@@ -89,7 +92,7 @@ def _learn_prior(arguments: Namespace) -> None:
 def _fit(arguments: Namespace) -> None:
     names = "task backbone prior scale inference val augment channels image_size seed device out"
     options = _given(arguments, *names.split(), "skip_unreadable", "time_budget")
-    options |= _given(arguments, "groups", "columns", "encoding", "overwrite")
+    options |= _given(arguments, *_READING, "groups", "instances", "window", "bounds", "overwrite")
     options |= as_settings(" ".join(arguments.set))
     if arguments.calibrate:
         from bayes_transfer.api import MODELS
@@ -106,7 +109,7 @@ def _fit(arguments: Namespace) -> None:
         model.save(arguments.out, features=not arguments.no_features)
     print(f"Saved {model!r} to {arguments.out}")
 
-# %% ../nbs/interface/cli.ipynb #c43e4c7c
+# %% ../nbs/interface/cli.ipynb #daf72b46
 def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
     from bayes_transfer.reports.mask_files import write_masks
     from bayes_transfer.storage.files import writable_folder
@@ -142,7 +145,7 @@ def _table(model: Any, data: Any, arguments: Namespace) -> str:
     if arguments.sets is not None:  # these fail now, if they are going to
         model._fit.predictor.calibration.least_in_a_set(arguments.sets)
     if arguments.costs:
-        cost_table(arguments.costs, model.classes)
+        cost_table(arguments.costs, model._names)
     frame = (found := _found(model, data, arguments)).to_frame()
     if arguments.sets is not None:
         sets = found.sets(arguments.sets, arguments.per_class)
@@ -170,7 +173,7 @@ def _predict(arguments: Namespace) -> str | None:
         raise ValueError("--per-class needs --sets, as in --sets 0.9 --per-class.")
     return _PREDICT[model.task](model, data, arguments)
 
-# %% ../nbs/interface/cli.ipynb #f2b20ebc
+# %% ../nbs/interface/cli.ipynb #e6e1cd06
 def _evaluate(arguments: Namespace) -> str:
     scores = _model(arguments).evaluate(
         arguments.data, **_given(arguments, "groups", "skip_unreadable")
@@ -191,7 +194,7 @@ def _update(arguments: Namespace) -> None:
 
     read_index(Path(arguments.model).expanduser())  # a wrong path must not become a folder
     folder = model_folder(arguments.out or arguments.model)
-    options = _given(arguments, "groups", "columns", "encoding", "skip_unreadable")
+    options = _given(arguments, *_READING, "groups", "skip_unreadable")
     with Work(folder / ".work").held():  # a second update waits, and then adds to the first
         model = bt.load(arguments.model, device=arguments.device).update(
             _data(arguments), **options
@@ -334,7 +337,7 @@ def _add_outputs(add: _Add) -> None:
     add(printing, "--out", help="a file to write, in place of standard output")
     add(printing, "--format", choices=["csv", "json"])
 
-# %% ../nbs/interface/cli.ipynb #4fb70ac2
+# %% ../nbs/interface/cli.ipynb #073e0a32
 def _add_for_training(add: _Add) -> None:
     learn, fit, both = (
         partial(add, "learn-prior"),
@@ -350,7 +353,11 @@ def _add_for_training(add: _Add) -> None:
     fit("--val", help="labelled images to choose settings on")
     fit("--calibrate", help="labelled images, never trained on, for sets with a guarantee")
     fit("--augment", help="none, or some of crop,flip,rotate")
-    fit("--channels", type=as_list, help="one or three channels of a stack, such as 3,2,1")
+    fit("--channels", type=as_list, help="the channels of a stack to use, such as 3,2,1")
+    pair = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
+    fit("--window", **pair, help="the values of deep images that become black and white")
+    fit("--bounds", **pair, help="the least and the greatest number; the second may be inf")
+    fit("--instances", action=BooleanOptionalAction, help="whether masks number each object")
     fit("--time-budget", type=float, metavar="SECONDS", help="roughly the longest it may take")
     add("learn-prior fit suggest", "--backbone", help="a timm name or a checkpoint")
     add("fit suggest", "--image-size", type=int, help="in pixels")
@@ -388,6 +395,11 @@ def _add_for_reading(add: _Add) -> None:
     grouped = partial(add, "fit update evaluate report")
     grouped("--groups", metavar="HEADING", help="a table's column of patients, videos or the like")
     tables("--encoding", help="a table's encoding, such as gbk")
+    tables("--decimal", choices=".,", metavar="MARK", help="a table's decimal mark")
+    tables("--tag-separator", metavar="MARK", help="between the tags in a cell; '' splits none")
+    tables("--unannotated", choices=["background", "skip"], help="for images with no outlines")
+    drawn = "how turned photos lay when they were outlined"
+    tables("--orientation", choices=["upright", "stored", "stretched"], help=drawn)
 
 # %% ../nbs/interface/cli.ipynb #99a34342
 def _parser() -> ArgumentParser:

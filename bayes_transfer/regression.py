@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['NumberPredictions', 'Regressor']
 
-# %% ../nbs/interface/regression.ipynb #cfd1a016
+# %% ../nbs/interface/regression.ipynb #06f3c4d6
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -13,15 +14,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from .data.sets import ImageSet
+from .data.dataset import ImageDataset
 from .inference.calibration import Calibration
 from .models.model import Model
 from .models.unfamiliar import Found
 from .storage.files import PathLike
-from .tasks.numbers import NUMBERS
+from .tasks.numbers import NUMBERS, within
 from .uncertainty import Array
 
-# %% ../nbs/interface/regression.ipynb #686a8c98
+# %% ../nbs/interface/regression.ipynb #ad0a17d7
 @dataclass(frozen=True, eq=False)
 class NumberPredictions(Found):
     """One of `values` for each of `paths`."""
@@ -29,6 +30,7 @@ class NumberPredictions(Found):
     paths: list[str] = field(repr=False)
     values: Array = field(repr=False)
     _calibration: Calibration = field(repr=False)
+    _bounds: Sequence[float | None] = field(repr=False)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -36,11 +38,11 @@ class NumberPredictions(Found):
     def intervals(self, coverage: float = 0.9) -> Array:
         """A low and a high end for each image, which hold the truth for about this share of them.
 
-        They are wider for an image that is less like the training images.
+        They are wider for an image that is less like the training images, and keep to the bounds.
         """
         assert self._variances is not None
         reach = self._calibration.widest_miss(coverage) * np.sqrt(1 + self._variances.found)
-        return np.stack([self.values - reach, self.values + reach], 1)
+        return within(np.stack([self.values - reach, self.values + reach], 1), self._bounds)
 
     def to_frame(self, coverage: float | None = None) -> pd.DataFrame:
         """With the `low` and `high` of an interval: by default 90%, if the model has one."""
@@ -59,7 +61,7 @@ class NumberPredictions(Found):
             scores["width"] = float((high - low).mean())
         return scores
 
-# %% ../nbs/interface/regression.ipynb #683270aa
+# %% ../nbs/interface/regression.ipynb #60e3e887
 class Regressor(Model):
     """A fitted model of one number an image."""
 
@@ -71,10 +73,13 @@ class Regressor(Model):
         """A value and its intervals, for each image."""
         images = self._as_trained(self._images(data), skip_unreadable)
         found, calibration = self._outputs(images, false_alarms), self._fit.predictor.calibration
-        values = found.calibrated[:, 0]
-        return NumberPredictions(images.names, values, calibration, _variances=found.variances)
+        bounds = self.record["data"].get("bounds", [])
+        values = within(found.calibrated[:, 0], bounds)
+        return NumberPredictions(
+            images.names, values, calibration, bounds, _variances=found.variances
+        )
 
-    def _scores(self, images: ImageSet) -> dict[str, Any]:
+    def _scores(self, images: ImageDataset) -> dict[str, Any]:
         return self.predict(images)._scores(images.targets)
 
     def evaluate(

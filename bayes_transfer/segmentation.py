@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MaskPredictions', 'Segmenter']
 
-# %% ../nbs/05_segmentation.ipynb #88bc3e1d
+# %% ../nbs/05_segmentation.ipynb #80fe2886
 from dataclasses import dataclass, field
 from pathlib import Path  # noqa: F811
 from typing import TYPE_CHECKING, Any
@@ -14,8 +14,8 @@ import numpy as np
 import pandas as pd  # noqa: F811
 from numpy.typing import NDArray
 
-from .data.named_masks import locate_images
-from .data.sets import ImageSet
+from .data.dataset import ImageDataset
+from .data.mask_sets import locate_images
 from .fitters.mask_update import MaskUpdate
 from .models.model import Model
 from .models.predictions import variances_of
@@ -47,13 +47,13 @@ class MaskPredictions(Found):
             [pd.DataFrame({**columns, **self._unfamiliar_columns()}), by_class], axis=1
         )
 
-# %% ../nbs/05_segmentation.ipynb #3a5de2fd
+# %% ../nbs/05_segmentation.ipynb #d2fed56e
 class Segmenter(Model):
     """A fitted segmentation model."""
 
     task, _update = "segmentation", MaskUpdate
 
-    def _images(self, data: Any) -> ImageSet:
+    def _images(self, data: Any) -> ImageDataset:
         is_table = self._tables.given or self._tables.remembered
         return super()._images(data if is_table else locate_images(data))
 
@@ -68,7 +68,7 @@ class Segmenter(Model):
             self.classes, images.names, found.masks, found.doubts, _variances=variances
         )
 
-    def _scores(self, images: ImageSet) -> dict[str, Any]:
+    def _scores(self, images: ImageDataset) -> dict[str, Any]:
         scores = score_masks(self._fit.predictor, images)
         iou, dice = (dict(zip(self.classes, s, strict=True)) for s in (scores.iou(), scores.dice()))
         more = {"dice": float(np.nanmean(scores.dice())), "auroc": scores.auroc()}
@@ -85,7 +85,7 @@ class Segmenter(Model):
         """
         return self._evaluate(data, groups, skip_unreadable)
 
-    def _tested(self, images: ImageSet) -> dict[str, Any]:
+    def _tested(self, images: ImageDataset) -> dict[str, Any]:
         return {"test": {k: v for k, v in self._scores(images).items() if k != "dice_by_class"}}
 
     def report(
@@ -114,11 +114,11 @@ class Segmenter(Model):
         found = self.predict(some)
         return side_by_side(some, found.masks, found.uncertainty)
 
-    def explain(self, image: Any, of: str | None = None) -> "Figure":
+    def explain(self, image: Any, of: str | int | None = None) -> "Figure":
         """Draw one image's mask, where it is in doubt, and the training images most like it."""
         from bayes_transfer.reports.mask_files import explained  # matplotlib loads only here
 
         if of is not None:
             raise ValueError("A mask shows every class at once. Leave of= out.")
-        found = self.predict(ImageSet("", [picture := self._one(image)]))
+        found = self.predict(ImageDataset("", [picture := self._one(image)]))
         return explained(self._fit, picture, found.masks[0], found.uncertainty[0])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TagPredictions', 'Tagger']
 
-# %% ../nbs/interface/tagging.ipynb #9aa1c998
+# %% ../nbs/interface/tagging.ipynb #ec80da83
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,14 +15,14 @@ import pandas as pd
 import torch
 
 from . import uncertainty
-from .data.sets import ImageSet
+from .data.dataset import ImageDataset
 from .models.model import Model
 from .models.unfamiliar import Found
 from .storage.files import PathLike
 from .tasks.tags import TAGS, by_tag
 from .uncertainty import Array
 
-# %% ../nbs/interface/tagging.ipynb #54baedf0
+# %% ../nbs/interface/tagging.ipynb #84c6ca37
 @dataclass(frozen=True, eq=False)
 class TagPredictions(Found):
     """A row for each of `paths`, and a column of `probs` for each tag in `classes`."""
@@ -47,13 +47,14 @@ class TagPredictions(Found):
 
     def _scores(self, truth: Array) -> dict[str, Any]:
         surprise = TAGS.likelihood.surprise(*map(torch.from_numpy, (self.probs, truth)))
-        bins = uncertainty.bin_sums(self.probs.ravel(), truth.ravel())
+        known = ~np.isnan(truth)
+        bins = uncertainty.bin_sums(self.probs[known], truth[known])
         each = (dict(zip(self.classes, s.tolist(), strict=True)) for s in by_tag(self.probs, truth))
         scores = TAGS.measure(self.probs, truth)
-        scores |= {"nll": float(surprise.mean()) / len(self.classes), "ece": uncertainty.ece(bins)}
+        scores |= {"nll": float(surprise.sum()) / int(known.sum()), "ece": uncertainty.ece(bins)}
         return scores | dict(zip(("ap_by_tag", "f1_by_tag"), each, strict=True))
 
-# %% ../nbs/interface/tagging.ipynb #91bd3f22
+# %% ../nbs/interface/tagging.ipynb #5bba7964
 class Tagger(Model):
     """A fitted multi-label model. Its `classes` are the tags."""
 
@@ -69,7 +70,7 @@ class Tagger(Model):
             self.classes, images.names, found.calibrated, _variances=found.variances
         )
 
-    def _scores(self, images: ImageSet) -> dict[str, Any]:
+    def _scores(self, images: ImageDataset) -> dict[str, Any]:
         return self.predict(images)._scores(images.targets)
 
     def evaluate(

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from bayes_transfer.data.pictures import Picture
+from bayes_transfer.data.images import Picture
 from bayes_transfer.networks import dinov2
 from bayes_transfer.networks.layers import Reader
 from bayes_transfer.storage.files import cache_root, read_tensors, write_tensors

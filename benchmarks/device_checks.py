@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 import bayes_transfer as bt
-from bayes_transfer.data.batches import Batches
+from bayes_transfer.data.loader import Batches
 from bayes_transfer.fitters import by_heads, by_pixels
 from benchmarks.common import flatten, synthetic_prior
 

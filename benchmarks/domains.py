@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from bayes_transfer.basics import splits
+from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.named import open_images
-from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.networks import hardware
 from bayes_transfer.storage.files import data_root, write_text
 from bayes_transfer.storage.work import locked
@@ -18,12 +18,12 @@ from bayes_transfer.training.records import versions
 
 
 class Sample(NamedTuple):
-    train: ImageSet
-    spare: ImageSet  # other images of the training pool
-    test: ImageSet
+    train: ImageDataset
+    spare: ImageDataset  # other images of the training pool
+    test: ImageDataset
 
 
-def evenly(images: ImageSet, most: int, seed: int = 0) -> ImageSet:
+def evenly(images: ImageDataset, most: int, seed: int = 0) -> ImageDataset:
     return images.subset(splits.subset(images.strata, min(most, len(images)), seed))
 
 

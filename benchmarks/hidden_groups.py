@@ -17,8 +17,8 @@ import pandas as pd
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
+from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.named import open_images
-from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.storage.files import data_root
 from benchmarks.domains import evenly, record_once
 
@@ -30,7 +30,7 @@ BACKBONES: dict[str, dict[str, Any]] = {
 RECORDS = Path(__file__).resolve().parents[1] / "outputs" / "kept" / "groups"
 
 
-def _images(name: str) -> tuple[ImageSet, ImageSet]:
+def _images(name: str) -> tuple[ImageDataset, ImageDataset]:
     """The training images, and those of other objects."""
     if name == "cifar10":
         return evenly(open_images(name, "train"), 500), evenly(open_images(name, "test"), 1000)

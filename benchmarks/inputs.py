@@ -19,10 +19,9 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bayes_transfer.data import batches, sets
-from bayes_transfer.data.augment import Crops
-from bayes_transfer.data.named_masks import open_masks
-from bayes_transfer.data.paired import PairedCrops
+from bayes_transfer.data import dataset, loader
+from bayes_transfer.data.augment import Crops, PairedCrops
+from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.experiments.presets import get_preset
 from bayes_transfer.source.simclr import distorting
 
@@ -56,13 +55,13 @@ class _Rehearsed(TorchDispatchMode):
         return self.results[self.place - 1]
 
 
-def _batch(data: sets.ImageSet, augmenter: batches.Augmenter) -> float:
+def _batch(data: dataset.ImageDataset, augmenter: loader.Augmenter) -> float:
     device = _Rehearsed()
 
     def make() -> None:
         device.place = 0
         with device:
-            augmenter(batches.Draw(data, np.random.default_rng(0)), META)
+            augmenter(loader.Draw(data, np.random.default_rng(0)), META)
 
     return _milliseconds(make)
 
@@ -82,7 +81,7 @@ def _imagenet(folder: Path) -> dict[str, float]:
     for i, file in enumerate(files):
         _photo(500 - i, 375).save(file, quality=95)
     crops = distorting(Crops(10**6, 224, 0.08, True, exact=True))
-    return _against_decoding("ImageNet", _batch(sets.from_arrays("x", files), crops), files)
+    return _against_decoding("ImageNet", _batch(dataset.from_arrays("x", files), crops), files)
 
 
 def _cityscapes(folder: Path) -> dict[str, float]:
@@ -102,9 +101,9 @@ def _cityscapes(folder: Path) -> dict[str, float]:
 
 
 def host_time() -> dict[str, float]:
-    tiny = sets.from_arrays("x", np.random.default_rng(0).integers(256, size=(128, 32, 32, 3)))
+    tiny = dataset.from_arrays("x", np.random.default_rng(0).integers(256, size=(128, 32, 32, 3)))
     found = {"CIFAR, ms": _batch(tiny, Crops(50_000, 224, 0.08, True, exact=True))}
-    with tempfile.TemporaryDirectory() as name, patch.object(batches, "MEMORY", 0):
+    with tempfile.TemporaryDirectory() as name, patch.object(loader, "MEMORY", 0):
         canvas = Crops(50_000, 224, 0.08, True)
         on_host = partial(canvas._decode, device=torch.device("cpu"))
         resized = _milliseconds(lambda: torch.stack([on_host(p).pixels for p in tiny.pictures]))

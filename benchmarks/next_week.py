@@ -24,8 +24,8 @@ from bayes_transfer.basics.checks import one_of
 from bayes_transfer.basics.process import keep_freed_memory
 from bayes_transfer.basics.seeds import generator
 from bayes_transfer.basics.splits import Indices, subset
+from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.named import open_images
-from bayes_transfer.data.sets import ImageSet
 from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.storage.files import data_root, write_text
@@ -43,7 +43,7 @@ Rows = Iterator[dict[str, Any]]
 
 
 @cache
-def splits_of(name: str) -> tuple[ImageSet, ImageSet]:
+def splits_of(name: str) -> tuple[ImageDataset, ImageDataset]:
     if name == "flowers":
         return open_images(name, "train"), open_images(name, "test")
     folders = ("photo", "sketch") if name == "pacs" else ("train", "test")
@@ -55,25 +55,25 @@ def splits_of(name: str) -> tuple[ImageSet, ImageSet]:
 
 class Case(NamedTuple):
     name: str
-    pool: ImageSet
-    test: ImageSet
+    pool: ImageDataset
+    test: ImageDataset
     seed: int
     backbone: Any
 
-    def turns(self, images: ImageSet, count: int) -> Indices:
+    def turns(self, images: ImageDataset, count: int) -> Indices:
         """count × classes: a seeded draw from each class."""
         rng, classes = generator(self.name, self.seed), range(len(images.classes))
         return np.stack(
             [rng.permutation(np.flatnonzero(images.strata == c))[:count] for c in classes], 1
         )
 
-    def draw(self, start: int, stop: int) -> ImageSet:
+    def draw(self, start: int, stop: int) -> ImageDataset:
         return self.pool.subset(self.turns(self.pool, stop)[start:].ravel())
 
-    def fit(self, images: ImageSet, **options: Any) -> Any:
+    def fit(self, images: ImageDataset, **options: Any) -> Any:
         return bt.fit(images, **PINNED | {"backbone": self.backbone}, seed=self.seed, **options)
 
-    def error(self, model: Any, test: ImageSet | None = None) -> float:
+    def error(self, model: Any, test: ImageDataset | None = None) -> float:
         """A class that the model never saw is always missed."""
         test = test or self.test
         return float(
@@ -81,7 +81,7 @@ class Case(NamedTuple):
         )
 
 
-def relabelled(images: ImageSet, rows: Indices, rng: np.random.Generator) -> ImageSet:
+def relabelled(images: ImageDataset, rows: Indices, rng: np.random.Generator) -> ImageDataset:
     labels, classes = images.strata.copy(), len(images.classes)
     labels[rows] = (labels[rows] + rng.integers(1, classes, len(rows))) % classes
     return replace(images, labels=labels)

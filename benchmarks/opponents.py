@@ -18,8 +18,8 @@ from torch.nn import functional as F
 
 from bayes_transfer import uncertainty
 from bayes_transfer.data.augment import Crops
-from bayes_transfer.data.batches import Batches, centre_batches
-from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.data.dataset import ImageDataset
+from bayes_transfer.data.loader import Batches, centre_batches
 from bayes_transfer.inference import probe
 from bayes_transfer.networks import batchnorm, hardware
 from bayes_transfer.networks.backbones import DEFAULT, open_backbone
@@ -30,7 +30,7 @@ BACKBONE, SIZE = DEFAULT, 64
 Predict = Callable[[Tensor], Tensor]  # pixels to logits
 
 
-def _pixels(images: ImageSet) -> Tensor:
+def _pixels(images: ImageDataset) -> Tensor:
     return torch.cat(list(centre_batches(images.pictures, SIZE, None)))
 
 
@@ -50,12 +50,12 @@ class Opponents:
         least = 150 if self.batch_size == 32 else 80
         return self.length * max(least, 12 * len(self.sample.train) // self.batch_size)
 
-    def _outputs(self, predict: Predict, images: ImageSet) -> Tensor:
+    def _outputs(self, predict: Predict, images: ImageDataset) -> Tensor:
         device = hardware.choose().device
         with torch.no_grad():
             return torch.cat([predict(b.to(device)).cpu() for b in _pixels(images).split(32)])
 
-    def _probs(self, predict: Predict, images: ImageSet) -> Array:
+    def _probs(self, predict: Predict, images: ImageDataset) -> Array:
         return self._outputs(predict, images).double().softmax(1).numpy()
 
     @cached_property

@@ -7,7 +7,7 @@ import numpy as np
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
 from bayes_transfer.basics.seeds import generator
-from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.data.dataset import ImageDataset
 
 
 def ece_if_calibrated(confidence: uncertainty.Array) -> float:
@@ -16,7 +16,7 @@ def ece_if_calibrated(confidence: uncertainty.Array) -> float:
     return float(np.mean([uncertainty.ece(uncertainty.bin_sums(confidence, o)) for o in outcomes]))
 
 
-def tested(model: bt.Classifier, test: ImageSet, seconds: float) -> dict[str, Any]:
+def tested(model: bt.Classifier, test: ImageDataset, seconds: float) -> dict[str, Any]:
     found, labels = model.predict(test), test.with_classes(model.classes).strata
     scores: dict[str, Any] = uncertainty.scores(found.probs, labels)
     scores["ece_if_calibrated"] = ece_if_calibrated(found.probs.max(1))

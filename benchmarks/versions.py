@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
-from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.data.dataset import ImageDataset
 
 ROOT = Path(__file__).resolve().parents[1]
 EARLIER = "ec22398"  # the last release
@@ -23,7 +23,7 @@ def unpacked(commit: str, folder: Path) -> Path:
     return folder
 
 
-def as_folders(images: ImageSet, root: Path) -> Path:
+def as_folders(images: ImageDataset, root: Path) -> Path:
     for number, (picture, label) in enumerate(zip(images.pictures, images.strata, strict=True)):
         assert isinstance(source := picture.source, Path)
         (folder := root / images.classes[label]).mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from torchvision import transforms
 
 from bayes_transfer import Classifier, GaussianPrior, uncertainty
-from bayes_transfer.data.sets import ImageSet
+from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.experiments.records import Variant
 from bayes_transfer.experiments.study import Study
 from bayes_transfer.fitters.by_chains import ChainFitter
@@ -32,7 +32,7 @@ BICUBIC = transforms.InterpolationMode.BICUBIC
 
 
 def _outputs(
-    net: nn.Module, images: ImageSet, view: transforms.Compose, device: torch.device
+    net: nn.Module, images: ImageDataset, view: transforms.Compose, device: torch.device
 ) -> Tensor:
     batches = (images.pictures[i : i + 32] for i in range(0, len(images), 32))
     with torch.no_grad():
@@ -42,7 +42,7 @@ def _outputs(
 
 
 def _usual(
-    study: Study, train: ImageSet, prior: GaussianPrior, recipe: Recipe, precision: float
+    study: Study, train: ImageDataset, prior: GaussianPrior, recipe: Recipe, precision: float
 ) -> dict[str, float]:
     size, n, lr, device = recipe.image_size, len(train), recipe.lr[0], study.hardware.device
     finish = [

@@ -94,8 +94,10 @@ def test_a_new_column_is_a_new_tag_and_one_that_was_passed_over_is_not(tagged, t
     model = model.update(later[:12])
     assert tags_seen_in(model, COLOURS) == [sorted(COLOURS)] and len(model.classes) == 3
     assert model.evaluate(later)["ap_by_tag"]["green"] == 1
+    partial = pd.DataFrame({"file": greys(tmp_path, 1), "red": 1, "green": 0})
+    assert size(model.update(partial)) == size(model) + 1  # its blue is unknown
     with pytest.raises(ValueError, match="no column for blue"):
-        model.update(pd.DataFrame({"file": greys(tmp_path, 1), "red": 1, "green": 0}))
+        model.evaluate(partial)
 
 
 @pytest.mark.parametrize(("mark", "added"), [(";", {"bare soil"}), (" ", {"bare", "soil"})])

@@ -7,7 +7,7 @@ from PIL import Image
 
 from bayes_transfer.basics import splits
 from bayes_transfer.data import augment, named
-from bayes_transfer.data.pictures import Picture
+from bayes_transfer.data.images import Picture
 from bayes_transfer.storage.files import data_root
 
 

@@ -13,8 +13,8 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as V
 
 from bayes_transfer.basics import ranks
-from bayes_transfer.data import augment, batches, sets
-from bayes_transfer.data.named_masks import open_masks
+from bayes_transfer.data import augment, dataset, loader
+from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.recipes.recipe import Recipe
@@ -79,10 +79,10 @@ UNGUARDED = """
 import multiprocessing, sys
 from helpers import TinyNet
 import bayes_transfer as bt
-from bayes_transfer.data import batches
+from bayes_transfer.data import loader
 
 multiprocessing.set_start_method("spawn")
-batches.MEMORY = 0  # as for a set that is too large to keep
+loader.MEMORY = 0  # as for a set that is too large to keep
 for multiprocessing.current_process().daemon in (False, True):  # Dask's workers are daemons
     bt.fit(sys.argv[1], backbone=TinyNet(), image_size=16, steps=4, method="sgd_init")
 """
@@ -108,7 +108,7 @@ def test_an_exact_crop_keeps_the_detail_that_the_canvas_loses(monkeypatch):
     image[:, np.arange(512) % 16 < 8] = 200
     matrix = [[[-0.25, 0, 0.75], [0, 0.25, -0.75]]]
     monkeypatch.setattr(augment, "random_crops", lambda *_: torch.tensor(matrix))
-    draw = batches.Draw(sets.from_arrays("x", [image], [0]), np.random.default_rng(0))
+    draw = loader.Draw(dataset.from_arrays("x", [image], [0]), np.random.default_rng(0))
     tensor = torch.from_numpy(image).permute(2, 0, 1)
     wanted = V.resized_crop(tensor, 0, 384, 64, 128, [56, 56], V.InterpolationMode.BICUBIC).flip(-1)
     exact, canvas = (

@@ -12,7 +12,7 @@ import pytest
 from helpers import SETTINGS, SOURCE, colour_images, write_folders, write_stripes
 
 from bayes_transfer import papermill_engine
-from bayes_transfer.data.pictures import Picture
+from bayes_transfer.data.images import Picture
 from bayes_transfer.experiments import trust
 from bayes_transfer.experiments.records import table
 from bayes_transfer.experiments.study import Study

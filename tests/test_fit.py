@@ -17,7 +17,7 @@ from torch import nn
 import bayes_transfer as bt
 from bayes_transfer.basics import splits
 from bayes_transfer.data import named
-from bayes_transfer.data.pictures import Picture
+from bayes_transfer.data.images import Picture
 from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.recipes.methods import METHODS
@@ -275,7 +275,7 @@ def test_streamed_batches_equal_kept_ones(photos, monkeypatch):
         return list(made.load(range(8), torch.device("cpu"))), len(made.augmenter.store._kept)
 
     kept, count = batches()
-    monkeypatch.setattr("bayes_transfer.data.batches.MEMORY", 5000)
+    monkeypatch.setattr("bayes_transfer.data.loader.MEMORY", 5000)
     streamed, fewer = batches()
     assert count == 24 and fewer == 5
     torch.testing.assert_close(streamed, kept, rtol=0, atol=0)

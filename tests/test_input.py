@@ -19,10 +19,10 @@ from PIL import Image
 
 import bayes_transfer as bt
 from bayes_transfer.basics import splits
-from bayes_transfer.data import augment, sets
-from bayes_transfer.data.batches import Draw
+from bayes_transfer.data import augment, dataset
+from bayes_transfer.data.images import Picture
+from bayes_transfer.data.loader import Draw
 from bayes_transfer.data.named import has_validation, open_images
-from bayes_transfer.data.pictures import Picture
 from bayes_transfer.recipes.recipe import Recipe, augmentation
 
 FILES = ["a 1.png", "b/é.png", "b/猫.PNG", "d.png"]
@@ -105,7 +105,7 @@ def test_windows_text_and_excel(loose):
     ("text", "message"),
     [
         ("file,kind,site\nd.png,x,1\na 1.png,y,2", "kind, site could be the labels"),
-        ("file,label\nd.png,x\na 1.png,", "no label for a 1.png"),
+        ("file,label\nd.png,\na 1.png,", "no label for d.png, a 1.png"),
         ("x,y\n1,2", "no column of image files"),
         ("", "no column of image files"),
         ("file,label\ngone.png,x\nd.png,y\nlost,x", "(?s)2 images.*gone.png.*lost"),
@@ -198,7 +198,7 @@ def test_the_window_is_saved_and_keeps_brightness(gain, offset, dtype, tiny, tmp
 
 
 @pytest.mark.parametrize("pages", [False, True])
-def test_extra_channels_need_a_choice(pages, tiny, tmp_path):
+def test_channels_can_be_chosen(pages, tiny, tmp_path):
     images, labels = colour_images(4, 0)
     for i, (image, label) in enumerate(zip(images, labels, strict=True)):
         (tmp_path / label).mkdir(exist_ok=True)
@@ -210,8 +210,6 @@ def test_extra_channels_need_a_choice(pages, tiny, tmp_path):
             photometric="minisblack",
             **layout,
         )
-    with pytest.raises(ValueError, match="5 channels or pages.*channels="):
-        bt.fit(tmp_path, **tiny)
     model = bt.fit(tmp_path, channels=[4, 3, 2], **tiny)
     assert np.array_equal(
         model._as_trained(open_images(tmp_path / "red")).pictures[0].open(), images[0]
@@ -228,7 +226,7 @@ def test_what_is_over_a_limit_is_refused_from_its_header(tmp_path, monkeypatch, 
         (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
         with pytest.raises(ValueError, match="limit"):
             Picture("huge", tmp_path / "huge.png").open()
-    monkeypatch.setattr(sets, "MOST_NPZ_BYTES", 10**6)
+    monkeypatch.setattr(dataset, "MOST_NPZ_BYTES", 10**6)
     np.savez_compressed(tmp_path / "a.npz", images=np.zeros((2, 1000, 1000), np.uint8))
     with pytest.raises(ValueError, match="the limit is"):
         open_images(tmp_path / "a.npz")
@@ -261,7 +259,7 @@ def test_augment_turns_off_crops_and_adds_quarter_turns():
 
     def corners(augment_):
         r = Recipe(**augmentation(augment_))
-        data = sets.from_arrays("x", [pixels], [0])
+        data = dataset.from_arrays("x", [pixels], [0])
         crops = augment.Crops(1, 14, r.crop_area, r.flip, r.rotate)
         draw = Draw(data.subset(np.zeros(40, int)), np.random.default_rng(0))
         assert data.pictures[0].centre(14, r.test_crop)[0, 0, 0] == 255

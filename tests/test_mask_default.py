@@ -15,9 +15,9 @@ from sklearn import metrics
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
+from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.data.masks import IGNORED, check_masks
 from bayes_transfer.data.named import open_images
-from bayes_transfer.data.named_masks import open_masks
 from bayes_transfer.default.pixel_posterior import Standard
 from bayes_transfer.fitters import by_pixels
 from bayes_transfer.inference import pixel_head
@@ -210,6 +210,7 @@ def coco(file, outline=lambda l, t, r, b: [[l, t, r, t, r, b, l, b]], ids=(9, 4)
             "category_id": i,
             "segmentation": outline(*box),
             "area": (box[2] - box[0]) ** 2,
+            "bbox": [box[0], box[1], box[2] - box[0], box[3] - box[1]],
         }
         for i, box in zip(ids, SQUARES.values(), strict=True)
     ]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
+from bayes_transfer.data.mask_sets import has_validation, locate_images, open_masks
 from bayes_transfer.data.masks import IGNORED, MaskFile, Reading, check_masks
-from bayes_transfer.data.named_masks import has_validation, locate_images, open_masks
 
 GREYS = np.uint8([0, 128, 255])
 PAINTS = np.uint8([[0, 0, 0], [250, 50, 83], [36, 179, 83]])

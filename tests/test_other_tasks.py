@@ -67,7 +67,7 @@ def table(folder, text, encoding="utf-8"):
         "file;labels\r\na.png;sea|bare soil\r\nb.png;\r\nc.png;sea",
         "file,labels\na.png,\"['sea', 'bare soil']\"\nb.png,[]\nc.png,['sea']",
         "file,tag\na.png,sea\nb.png,\nc.png,sea\na.png,bare soil",
-        ",file,sea,bare soil\n0,a.png,1,1\n1,b.png,0,\n2,c.png,TRUE,0",
+        ",file,sea,bare soil\n0,a.png,1,1\n1,b.png,0,0\n2,c.png,TRUE,0",
         'image,choice\na.png,"{""choices"": [""sea"", ""bare soil""]}"\nb.png,\nc.png,sea',
     ],
 )
@@ -99,7 +99,7 @@ def test_later_tags_are_matched_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("cell", "words"),
     [
-        ("", r"row 3 \(b.png\) has a blank"),
+        ("1.5.2", r"row 3 \(b.png\) has '1.5.2'"),
         ("many", "row 3.*'many'"),
         ("inf", "row 3"),
         ('"1,250"', "ambiguous"),

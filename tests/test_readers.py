@@ -17,9 +17,9 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import ImageFolder
 
 import bayes_transfer as bt
-from bayes_transfer.data.columns import TableOptions
+from bayes_transfer.data.images import Picture
 from bayes_transfer.data.named import has_validation, open_images
-from bayes_transfer.data.pictures import Picture
+from bayes_transfer.data.options import ReadOptions
 from bayes_transfer.tasks.classes import CLASSES
 from bayes_transfer.tasks.examples import Intake
 
@@ -43,7 +43,7 @@ def pairs(images):
 
 
 def read(data, **options):
-    return pairs(CLASSES.open(data, options=TableOptions(**options)))
+    return pairs(CLASSES.open(data, options=ReadOptions(**options)))
 
 
 def rows(heading, row):
@@ -165,8 +165,7 @@ def test_a_table_among_images_gives_splits_and_names_what_it_lacks(tmp_path):
         (rows("", "{i},{back},{y}"), "column 1, column 2 could be the files"),
         (rows("file,label,label", "{i}.png,{y},{i}"), "could be the labels"),
         (rows("file,cat,dog", "{i}.png,1,{dog}"), "more than one.*multi-label"),
-        (rows("file,cat,dog", "{i}.png,0,{dog}"), "no label for 0.png, 2.png"),
-        (rows("file,label\n0.png,#N/A", "{i}.png,{y}"), "no label for 0.png.*#N/A"),
+        (rows("file,cat,dog", "{i}.png,0,0"), "no label for 0.png, 1.png"),
         (rows("file,label\n0.png,dog", "{i}.png,{y}"), "0.png is listed under two.*multi-label"),
         (rows('file,label\n0.png,"cat', "{i}.png,{y}"), "unclosed quote"),
         (rows("file,label\n9,cat", "{i},{y}"), "'9' is ambiguous"),
@@ -175,7 +174,7 @@ def test_a_table_among_images_gives_splits_and_names_what_it_lacks(tmp_path):
         (rows("gone,cat", "{i},{y}"), "(?s)1 images.*gone"),
         (rows("file,label\nb/0.png,cat", "{i},{y}"), "(?s)1 images.*b.0.png"),
         (rows("image,mask", "{i}.png,{back}.png"), "task='segmentation'"),
-        ("file,label\n0.png,1\n1.png,1.0\n2.png,2", "both 1 and 1.0"),
+        ("file,label\n0.png,1\n1.png,1.0\n2.png,2.5", "both 1 and 1.0"),
         ("file,v\n" + "\n".join(f"{i}.png,{i}.5" for i in range(8)), "regression"),
         ("file,label\n0.png,train\n1.png,test", "look like splits"),
     ],
@@ -192,6 +191,7 @@ def test_a_table_that_would_be_misread_is_refused(tmp_path, text, message):
         (rows("Spring survey\nfile,label", "{i}.png,{y}"), "Left out 1 lines.*Spring survey"),
         (rows("file,label\nby Monday\n,cat\nfile,label", "{i}.png,{y}"), "Left out 3 lines"),
         (rows("file,label", "{i}.png,{y}") + ", large", "more cells than headings"),
+        (rows("file,label\ngone.png,\nlost.png,#N/A", "{i}.png,{y}"), "2 of the 6 rows.*gone.png"),
     ],
 )
 def test_what_is_left_out_is_quoted(tmp_path, text, message):
@@ -204,8 +204,8 @@ def test_other_worksheets_and_error_cells_are_named(tmp_path):
         first = pd.DataFrame({"file": ["0.png", "1.png"], "label": ["cat", "#N/A"]})
         first.to_excel(book, sheet_name="May")
         first[:1].to_excel(book, sheet_name="June")
-    with pytest.warns(match="not June"), pytest.raises(ValueError, match="no label for 1.png"):
-        read(tmp_path / "t.xlsx")
+    with pytest.warns(match="not June"), pytest.warns(match="no label: 1.png"):
+        assert pairs(open_images(tmp_path / "t.xlsx", "train")) == WANTED[:1]
 
 
 @pytest.mark.parametrize(
@@ -384,7 +384,7 @@ def test_dicom(tmp_path):
     pictures = open_images(tmp_path).pictures
     assert [np.array_equal(p.open().convert("L"), GREY) for p in pictures] == [True] * 4
     write_dicom(tmp_path / "ct", deep, "MONOCHROME2", 12, RescaleSlope=2, RescaleIntercept=-1024)
-    assert np.array_equal(Picture("", tmp_path / "ct").deep_values(), 2.0 * deep.ravel() - 1024)
+    assert np.array_equal(Picture("", tmp_path / "ct").raw().values[..., 0], 2.0 * deep - 1024)
 
 
 def test_heic_comes_upright_and_leaves_pillow_alone(tmp_path):

@@ -8,9 +8,9 @@ from torchmetrics.functional.classification import multiclass_calibration_error
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
+from bayes_transfer.data.augment import random_crop
+from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.data.masks import IGNORED, check_masks
-from bayes_transfer.data.named_masks import open_masks
-from bayes_transfer.data.paired import random_crop
 from bayes_transfer.networks import deeplab, hardware, predictor
 from bayes_transfer.networks.backbones import open_backbone
 from bayes_transfer.recipes.recipe import Recipe

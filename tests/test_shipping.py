@@ -18,7 +18,7 @@ from PIL import Image
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
-from bayes_transfer.data.pictures import Picture
+from bayes_transfer.data.images import Picture
 from bayes_transfer.fitters import by_pixels
 from bayes_transfer.models.evidence import evidence
 from bayes_transfer.shipping import export, int8, onnx_file
@@ -77,7 +77,7 @@ def test_masks_are_exported_and_a_file_that_differs_is_not_written(
     )
     model = bt.fit(data, task="segmentation", backbone=like_dinov2, image_size=32, **EXACT)
     traced = export.traced(graph_of(model._fit))
-    monkeypatch.setattr(export, "traced", lambda _: traced)
+    monkeypatch.setattr(export, "traced", lambda *_: traced)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="differs from predict"):
         patch.setattr(export, "_predicted", lambda *_: 0.5)
         model.export(path)
@@ -143,7 +143,7 @@ def test_int8_rounds_the_backbones_weights_and_not_the_heads(kind):
     torch.manual_seed(0)
     image, exact = colour_images(1, 0)[0][0], onnx_file.traced(kind().eval())
     wanted = onnx_file.Runner(exact)(image)["values"]
-    small = int8.quantised(exact, [Picture("", image)])
+    small = int8.quantised(exact, [image])
     sizes = {(each.data_type, np.prod(each.dims)) for each in small.graph.initializer}
     assert {(onnx.TensorProto.INT8, 3 * 8), (onnx.TensorProto.FLOAT, 8 * 2)} <= sizes
     np.testing.assert_allclose(onnx_file.Runner(small)(image)["values"], wanted, atol=0.02)

@@ -16,7 +16,7 @@ import torch
 from helpers import TinyNet, states
 
 import bayes_transfer as bt
-from bayes_transfer.data.batches import Batches
+from bayes_transfer.data.loader import Batches
 
 FIT = {"image_size": 16, "steps": 8, "batch_size": 8, "device": "cpu", "lr": [0.001, 0.003]}
 LEARN = {"image_size": 16, "batch_size": 4, "burn_in": 2, "cycles": 4, "cycle_steps": 3}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ClassList', 'read_class_list']
 
-# %% ../../nbs/data/class_lists.ipynb #1ce5aba5
+# %% ../../nbs/data/class_lists.ipynb #9d49846b
 import re
 import warnings
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from PIL.ImageColor import getrgb
 
 from ..basics.checks import library, listing
-from .mask_codes import code_of
+from .mask_values import code_of
 
 # %% ../../nbs/data/class_lists.ipynb #3f4afa03
 _GAP = r"[\s,;:=]+"
@@ -36,10 +36,7 @@ class ClassList(NamedTuple):
     names: dict[int, str]  # by code
     by_line: bool = False  # the codes are only the lines' numbers
 
-# %% ../../nbs/data/class_lists.ipynb #5fd06b2a
-# A short list gives a guess little to go on, so it chooses among what Windows editors write.
-
-
+# %% ../../nbs/data/class_lists.ipynb #5623e9c0
 def _lines(path: Path) -> list[str]:
     dammit = library("bs4", "beautifulsoup4", "Reading a class list").UnicodeDammit
     text = dammit(path.read_bytes(), user_encodings=["utf-8", "cp1252"])

@@ -7,7 +7,7 @@ __all__ = ['Hashes', 'WHOLE', 'SIDE', 'FREQUENCIES', 'HASH_BYTES', 'FURTHEST', '
            'CANDIDATES', 'image_id', 'central_ids', 'fingerprint', 'Fingerprints', 'copy_limits', 'near_copies',
            'copy_groups', 'merged']
 
-# %% ../../nbs/data/copies.ipynb #8e561ec1
+# %% ../../nbs/data/copies.ipynb #2175cdcd
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -21,8 +21,8 @@ from torch import Tensor
 from ..basics.progress import track
 from ..basics.seeds import generator
 from ..basics.splits import Indices
-from .batches import centre_batches, in_threads
-from .pictures import Picture
+from .images import Picture
+from .loader import centre_batches, in_threads
 from ..storage.files import digest
 
 # %% ../../nbs/data/copies.ipynb #e00dbd45

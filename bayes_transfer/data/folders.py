@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNREAD', 'TABLE_NAMES', 'split_path', 'from_path', 'has_validation']
 
-# %% ../../nbs/data/folders.ipynb #27aa3853
+# %% ../../nbs/data/folders.ipynb #eca63e34
 import os
 import warnings
 from collections import defaultdict
@@ -16,31 +16,39 @@ from unicodedata import normalize
 import numpy as np
 
 from ..basics.checks import listing
-from . import sets, sheets, walking
-from .columns import AUTO, TableOptions
-from .label_files import from_table, has_split, split_column, stated_labels
-from .sets import ImageSet, folded
-from .tables import Table, read_table
-from .walking import split_in
+from . import dataset
+from .dataset import ImageDataset, folded
+from bayes_transfer.data.files import (
+    SPLITS,
+    entries,
+    image_files,
+    is_image,
+    split_in,
+    suffix_of,
+    walk,
+)
+from .labels import from_table, has_split, split_column, stated_labels
+from .options import AUTO, ReadOptions
+from .tables import TABLE_SUFFIXES, Table, read_table
 
-# %% ../../nbs/data/folders.ipynb #e0027d25
+# %% ../../nbs/data/folders.ipynb #4ba52180
 UNREAD = set(
     ".jxl .psd .exr .svg .tga .nii .nii.gz .nrrd .czi .nd2 .lif .cr3 .raf .orf .rw2".split()
 )
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in walking.entries(folder) if os.path.isdir(entry)]
+    return [Path(entry) for entry in entries(folder) if os.path.isdir(entry)]
 
 
 def _loose(folder: Path) -> int:
-    return sum(os.path.isfile(e) and walking.is_image(e.path) for e in walking.entries(folder))
+    return sum(os.path.isfile(e) and is_image(e.path) for e in entries(folder))
 
 
-def _by_subfolder(folder: Path) -> ImageSet:
+def _by_subfolder(folder: Path) -> ImageDataset:
     """Labelled if every image is in a subfolder, and otherwise unlabelled."""
-    every = walking.walk(str(folder))
-    files = [Path(path) for path in every if walking.is_image(path)]
+    every = walk(str(folder))
+    files = [Path(path) for path in every if is_image(path)]
     if unread := [path for path in every if path.lower().endswith(tuple(UNREAD))]:
         warnings.warn(
             f"Left out {listing(unread, 3)}, whose format is not read. Save them as PNG or TIFF.",
@@ -48,14 +56,29 @@ def _by_subfolder(folder: Path) -> ImageSet:
         )
     below = [file.parts[len(folder.parts) :] for file in files]
     if any(len(parts) == 1 for parts in below):
-        return sets.from_arrays(str(folder), files)
+        return dataset.from_arrays(str(folder), files)
     names = [parts[0] for parts in below]
     if files and (empty := sorted({path.name for path in _subfolders(folder)} - set(names))):
         warnings.warn(f"No images in {listing(empty)} of {folder}, so left out.", stacklevel=2)
-    return sets.from_arrays(str(folder), files, [normalize("NFC", name) for name in names])
+    return dataset.from_arrays(str(folder), files, [normalize("NFC", name) for name in names])
 
 
-def _question_nesting(folder: Path, images: ImageSet) -> None:
+def _without_test_folders(folder: Path, images: ImageDataset) -> ImageDataset:
+    """Without any `test/` or `val/` that lies among the classes and has folders for them."""
+    splits = [
+        name
+        for name in images.classes
+        if split_in(name) in (("test", ""), ("val", ""))
+        and {path.name for path in _subfolders(folder / name)} & set(images.classes) - {name}
+    ]
+    if not splits:
+        return images
+    warnings.warn(f"Left out {listing(splits)} of {folder}, as splits.", stacklevel=2)
+    kept = images.subset(np.flatnonzero(~np.isin(images.classes, splits)[images.strata]))
+    return kept.with_classes([name for name in images.classes if name not in splits])
+
+
+def _question_nesting(folder: Path, images: ImageDataset) -> None:
     inner = defaultdict(set)
     for picture in images.pictures:
         if len(parts := picture.source.parts[len(folder.parts) :]) > 2:
@@ -68,16 +91,16 @@ def _question_nesting(folder: Path, images: ImageSet) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/data/folders.ipynb #590bbf4d
+# %% ../../nbs/data/folders.ipynb #a8d21242
 TABLE_NAMES = ("metadata", "_classes", "labels")
 
 
 def _is_table(path: str | Path) -> bool:
-    return walking.suffix(str(path)) in sheets.SUFFIXES - {".txt", ".json"}
+    return suffix_of(str(path)) in TABLE_SUFFIXES - {".txt", ".json"}
 
 
 def _own_table(folder: Path) -> list[Path]:
-    tables = [Path(entry) for entry in walking.entries(folder) if _is_table(entry.name)]
+    tables = [Path(entry) for entry in entries(folder) if _is_table(entry.name)]
     return [path for name in TABLE_NAMES for path in tables if folded(path.stem) == name][:1]
 
 
@@ -88,9 +111,9 @@ def _own_tables(folder: Path) -> list[Path]:
     return [tables[0] for tables in each]
 
 
-def _listed(folder: Path, tables: list[Table], split: str, labelled: bool) -> ImageSet:
+def _listed(folder: Path, tables: list[Table], split: str, labelled: bool) -> ImageDataset:
     """A table for all the splits lists more than this folder."""
-    images = sets.joined([from_table(table, split, labelled) for table in tables])
+    images = dataset.joined([from_table(table, split, labelled) for table in tables])
     if folded((path := Path(tables[0].name)).stem) in TABLE_NAMES and not path.is_relative_to(
         folder
     ):
@@ -98,8 +121,8 @@ def _listed(folder: Path, tables: list[Table], split: str, labelled: bool) -> Im
         return images.subset(np.flatnonzero(inside))
     return images
 
-# %% ../../nbs/data/folders.ipynb #baebdd19
-def _merged(folder: Path, own: ImageSet, listed: ImageSet, by_split: bool) -> ImageSet:
+# %% ../../nbs/data/folders.ipynb #4622ff8b
+def _merged(folder: Path, own: ImageDataset, listed: ImageDataset, by_split: bool) -> ImageDataset:
     position = {name: i for i, name in enumerate(listed.names)}
     rows = np.array([position.get(name, -1) for name in own.names], np.int64)
     pairs = set(zip(own.strata[rows >= 0], listed.strata[rows[rows >= 0]], strict=True))
@@ -124,7 +147,7 @@ def _merged(folder: Path, own: ImageSet, listed: ImageSet, by_split: bool) -> Im
     return own.subset(np.flatnonzero(rows >= 0)) if by_split else own
 
 
-def _from_folder(folder: Path, paths: list[Path], split: str, options: TableOptions) -> ImageSet:
+def _from_folder(folder: Path, paths: list[Path], split: str, options: ReadOptions) -> ImageDataset:
     own, labelled = _by_subfolder(folder), False
     sorted_out = len(own.classes) > (split == "train")  # a test set may have a single class
     if paths:
@@ -141,25 +164,30 @@ def _from_folder(folder: Path, paths: list[Path], split: str, options: TableOpti
                 return listed
             return _merged(folder, own, listed, any(map(split_column, tables)))
     if split == "train":
-        _question_nesting(folder, own)
+        _question_nesting(folder, own := _without_test_folders(folder, own))
     return own
 
-# %% ../../nbs/data/folders.ipynb #a1d5d9b8
+# %% ../../nbs/data/folders.ipynb #7f49fc64
 def _named_for(root: Path, split: str) -> list[Path]:
     """The plainest names come first."""
-    usable = [
-        e for e in walking.entries(root) if walking.suffix(e.name) == ".npz" or _is_table(e.name)
-    ]
+    usable = [e for e in entries(root) if suffix_of(e.name) == ".npz" or _is_table(e.name)]
     names = {path: split_in(path.stem) for path in map(Path, usable)}
     names |= {path: split_in(path.name) for path in _subfolders(root)}
     rests = {"", *(name.rest for name in names.values() if name.split not in (None, split))}
     found = [path for path, name in names.items() if name.split == split and name.rest in rests]
-    return sorted(found, key=lambda path: (folded(path.stem) not in walking.SPLITS, path.name))
+    return sorted(found, key=lambda path: (folded(path.stem) not in SPLITS, path.name))
 
 
 def split_path(root: Path, split: str) -> Path | None:
     """A folder, `.npz` or table in `root` that is named for the split, in any usual spelling."""
     found = _named_for(root, split) if root.is_dir() else []
+    if (
+        not found
+        and split == "train"
+        and (root / "default").is_dir()
+        and _subfolders(root / "default")
+    ):
+        found = [root / "default"] * bool(_named_for(root, "test") + _named_for(root, "val"))
     # A table labels a folder of loose images, and a folder of class folders labels itself.
     sorted_out = [path for path in found if path.is_dir() and _subfolders(path)]
     return next(iter(sorted_out + [path for path in found if path.is_file()] + found), None)
@@ -170,7 +198,7 @@ def _is_a_class(train: Path) -> bool:
         return False
     splits = [path for split in ("val", "test") for path in _named_for(train.parent, split)]
     others = [path for path in _subfolders(train.parent) if path not in (train, *splits)]
-    return 2 * loose > len(walking.image_files(train)) and any(map(walking.image_files, others))
+    return 2 * loose > len(image_files(train)) and any(map(image_files, others))
 
 
 def _only_subfolder(folder: Path) -> Path | None:
@@ -196,7 +224,7 @@ def _split_root(path: Path) -> Path | None:
             return None if _is_a_class(train) else root
     return None
 
-# %% ../../nbs/data/folders.ipynb #0949315d
+# %% ../../nbs/data/folders.ipynb #7b0c6a4c
 def _split_of(root: Path, split: str) -> Path:
     if (path := split_path(root, split)) is None:
         raise FileNotFoundError(
@@ -212,7 +240,7 @@ def _split_of(root: Path, split: str) -> Path:
     return path
 
 
-def from_path(path: Path, split: str | None, options: TableOptions = AUTO) -> ImageSet:
+def from_path(path: Path, split: str | None, options: ReadOptions = AUTO) -> ImageDataset:
     """`split` is None for prediction, which takes every image."""
     above: list[Path] = []
     if split and (root := _split_root(path)):
@@ -223,19 +251,19 @@ def from_path(path: Path, split: str | None, options: TableOptions = AUTO) -> Im
         return _from_folder(folder, _own_tables(folder) or above, split, options)
     if path.is_dir():
         return _by_subfolder(path)
-    if (suffix := path.suffix.lower()) in sheets.SUFFIXES:
+    if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
         return from_table(read_table(path, options), split)
     return (
-        sets.from_npz(path, options.raw)
+        dataset.from_npz(path, options.raw)
         if suffix == ".npz"
-        else sets.from_arrays(str(path), [path])
+        else dataset.from_arrays(str(path), [path])
     )
 
 
-def has_validation(path: Path, options: TableOptions = AUTO) -> bool:
+def has_validation(path: Path, options: ReadOptions = AUTO) -> bool:
     if root := _split_root(path):
         return split_path(root, "val") is not None
-    is_table = path.is_file() and path.suffix.lower() in sheets.SUFFIXES
+    is_table = path.is_file() and path.suffix.lower() in TABLE_SUFFIXES
     tables = _own_tables(_undoubled(path)) if path.is_dir() else [path] * is_table
     try:
         return any(has_split(table, "val", options) for table in tables)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain_name', 'group_names', 'numbered']
 
-# %% ../../nbs/data/groups.ipynb #729bddca
+# %% ../../nbs/data/groups.ipynb #60082219
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,11 +16,11 @@ import pandas as pd
 
 from ..basics.checks import listing
 from ..basics.splits import Indices
-from .columns import matching
-from .sets import ImageSet, folded
+from .dataset import ImageDataset, folded
+from .options import matching
 
-# %% ../../nbs/data/groups.ipynb #843c7cd6
-def _column(heading: str, images: ImageSet) -> list[Any]:
+# %% ../../nbs/data/groups.ipynb #e7307bac
+def _column(heading: str, images: ImageDataset) -> list[Any]:
     if images.cells is None:
         raise ValueError(
             f"groups={heading!r} names a table's column, and {images.name} is no table. Give a "
@@ -34,7 +34,7 @@ def _column(heading: str, images: ImageSet) -> list[Any]:
     return list(images.cells[found])
 
 
-def _in_table_order(values: list[Any], images: ImageSet) -> list[Any]:
+def _in_table_order(values: list[Any], images: ImageDataset) -> list[Any]:
     """A list follows a table's rows, which a column of splits has put in another order."""
     cells = images.cells
     if cells is None or len(values) != len(images) or "split" not in (images.read_as or {}):
@@ -48,7 +48,7 @@ def plain_name(value: Any) -> str:
     return "" if text == "#n/a" else re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
-def group_names(groups: Any, images: ImageSet, optional: bool = False) -> list[str]:
+def group_names(groups: Any, images: ImageDataset, optional: bool = False) -> list[str]:
     """From a table's heading, a function of the path, a dict by path or name, or a list.
 
     optional: whether an image may lack a group. Its name is then empty.

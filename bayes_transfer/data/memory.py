@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_pixels', 'from_memory']
 
-# %% ../../nbs/data/memory.ipynb #81ab08a7
+# %% ../../nbs/data/memory.ipynb #5fc41923
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
@@ -20,14 +20,21 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from ..basics.checks import listing
-from . import sets, walking
-from .columns import AUTO, TableOptions, meaning_labels, means_file, the_only
-from .label_files import from_table
-from .pictures import Picture
-from .sets import ImageSet, ReadAs
+from bayes_transfer.data.dataset import (
+    ImageDataset,
+    ReadAs,
+    as_given,
+    from_arrays,
+    joined,
+    labelled,
+)
+from .files import is_image
+from .images import Picture
+from .labels import from_table
+from .options import AUTO, ReadOptions, meaning_labels, means_file, the_only
 from .tables import read_table
 
-# %% ../../nbs/data/memory.ipynb #218be089
+# %% ../../nbs/data/memory.ipynb #a471eec8
 class _Origin(NamedTuple):
     owner: Any
     row: int
@@ -61,7 +68,7 @@ def _doubt(owner: Any, classes: list[Any], rows: list[int], labels: list[Any]) -
     return "some have no image" if whole and len(np.unique(labels)) < len(classes) else None
 
 
-def _named(images: ImageSet, dataset: Any, labels: list[Any], key: str | None) -> ImageSet:
+def _named(images: ImageDataset, dataset: Any, labels: list[Any], key: str | None) -> ImageDataset:
     origins = [_origin(dataset, i) for i in range(len(labels))]
     owners = {id(origin.owner): origin.owner for origin in origins}.values()
     names = [_class_names(owner, key) for owner in owners]
@@ -72,14 +79,12 @@ def _named(images: ImageSet, dataset: Any, labels: list[Any], key: str | None) -
                 "numbers. Check that a number means the same in every part.",
                 stacklevel=2,
             )
-        return sets.labelled(images.name, images.pictures, labels)
+        return labelled(images.name, images.pictures, labels)
     parts, order = [], []
     for owner, classes in zip(owners, names, strict=True):
         own = [i for i, origin in enumerate(origins) if origin.owner is owner]
         pictures, rows = [images.pictures[i] for i in own], [origins[i].row for i in own]
-        parts.append(
-            part := sets.labelled(images.name, pictures, [labels[i] for i in own], classes)
-        )
+        parts.append(part := labelled(images.name, pictures, [labels[i] for i in own], classes))
         if doubt := _doubt(owner, classes or [], rows, part.strata.tolist()):
             warnings.warn(
                 f"The `classes` of {type(owner).__name__} may not name its labels: {doubt}. They "
@@ -88,9 +93,9 @@ def _named(images: ImageSet, dataset: Any, labels: list[Any], key: str | None) -
                 stacklevel=2,
             )
         order += own
-    return replace(sets.joined(parts).subset(np.argsort(order)), name=images.name)
+    return replace(joined(parts).subset(np.argsort(order)), name=images.name)
 
-# %% ../../nbs/data/memory.ipynb #b9412b17
+# %% ../../nbs/data/memory.ipynb #2cda8df3
 @dataclass(frozen=True)
 class _Column:
     """One key of a Dataset of dicts."""
@@ -115,9 +120,9 @@ def has_pixels(frame: pd.DataFrame) -> bool:
     return len(frame) > 0 and any(map(_holds_pixels, frame.iloc[0]))
 
 
-def _image_key(name: str, item: Mapping[str, Any], options: TableOptions) -> str:
+def _image_key(name: str, item: Mapping[str, Any], options: ReadOptions) -> str:
     keys = [key for key, value in item.items() if _holds_pixels(value)]
-    keys = keys or [key for key, value in item.items() if walking.is_image(str(value))]
+    keys = keys or [key for key, value in item.items() if is_image(str(value))]
     keys = options.chosen("file", list(item), name) or list(filter(means_file, keys)) or keys
     if not keys:
         raise ValueError(f"The dicts of {name} hold no image, only {listing(item)}. Add 'image'.")
@@ -125,13 +130,13 @@ def _image_key(name: str, item: Mapping[str, Any], options: TableOptions) -> str
 
 
 def _from_dicts(
-    name: str, owner: Any, items: Any, labelled: bool, options: TableOptions
-) -> ImageSet:
+    name: str, owner: Any, items: Any, with_labels: bool, options: ReadOptions
+) -> ImageDataset:
     column = _Column(items, file := _image_key(name, first := items[0], options))
-    images = ImageSet(name, [Picture(f"{name}[{i}]", column, i) for i in range(len(items))])
+    images = ImageDataset(name, [Picture(f"{name}[{i}]", column, i) for i in range(len(items))])
     plain = [key for key, value in first.items() if key != file and not _holds_pixels(value)]
     others = [key for key in plain if key != options.group]
-    if not labelled or not others:
+    if not with_labels or not others:
         return images
     keys = options.chosen("label", plain, name) or meaning_labels(others) or others
     label = the_only("label", keys, name)
@@ -143,21 +148,21 @@ def _from_dicts(
     return replace(images, cells=cells, read_as=ReadAs(rows=len(rows), file=file, label=label))
 
 
-def _from_dataset(dataset: Any, labelled: bool, options: TableOptions) -> ImageSet:
+def _from_dataset(dataset: Any, with_labels: bool, options: ReadOptions) -> ImageDataset:
     name = type(dataset).__name__
     items = list(iter(dataset)) if isinstance(dataset, IterableDataset) else dataset
     first = items[0] if len(items) else None
     if isinstance(first, Mapping):
-        return _from_dicts(name, dataset, items, labelled, options)
-    images = ImageSet(name, [Picture(f"{name}[{i}]", items, i) for i in range(len(items))])
+        return _from_dicts(name, dataset, items, with_labels, options)
+    images = ImageDataset(name, [Picture(f"{name}[{i}]", items, i) for i in range(len(items))])
     if not isinstance(first, tuple | list) or len(first) < 2:
         return images
     labels = [_plain(items[i][1]) for i in range(len(items))]
     if options.raw:
-        return sets.as_given(name, images.pictures, labels, _class_names(dataset, None))
+        return as_given(name, images.pictures, labels, _class_names(dataset, None))
     return _named(images, dataset, labels, None)
 
-# %% ../../nbs/data/memory.ipynb #85f95a96
+# %% ../../nbs/data/memory.ipynb #77d35669
 def _is_one_image(data: Any) -> bool:
     if not isinstance(data, np.ndarray | torch.Tensor):
         return isinstance(data, Image.Image)
@@ -188,7 +193,7 @@ def _is_pair(data: Any) -> bool:
     return not _holds_pixels(next(iter(data[1]), None))
 
 
-def from_memory(data: Any, split: str | None = None, options: TableOptions = AUTO) -> ImageSet:
+def from_memory(data: Any, split: str | None = None, options: ReadOptions = AUTO) -> ImageDataset:
     """One image, a list or array of them, (images, labels), a Dataset or a DataFrame."""
     if isinstance(data, pd.DataFrame):
         if has_pixels(data):
@@ -197,12 +202,12 @@ def from_memory(data: Any, split: str | None = None, options: TableOptions = AUT
         return from_table(read_table(data, options), split)
     if _is_one_image(data):
         _question_shape(data)
-        return sets.from_arrays("image", [data])
+        return from_arrays("image", [data])
     if _is_pair(data):
-        return sets.from_arrays("images", data[0], data[1], raw=options.raw)
+        return from_arrays("images", data[0], data[1], raw=options.raw)
     if isinstance(data, list | tuple | np.ndarray | torch.Tensor | pd.Series):
         if not isinstance(next(iter(data), None), tuple | Mapping):
-            return sets.from_arrays("images", data)
+            return from_arrays("images", data)
     elif (isinstance(data, Mapping) and 0 not in data) or not (
         isinstance(data, Dataset) or hasattr(data, "__getitem__")
     ):

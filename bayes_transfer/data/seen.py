@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Flags', 'PARTS', 'Use', 'Overlap', 'filters_in', 'in_filters', 'SeenImages']
 
-# %% ../../nbs/data/seen.ipynb #8ac8b994
+# %% ../../nbs/data/seen.ipynb #b5a71b2a
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -25,7 +25,7 @@ from bayes_transfer.data.copies import (
     copy_limits,
     near_copies,
 )
-from .pictures import Picture
+from .images import Picture
 
 # %% ../../nbs/data/seen.ipynb #9c424e82
 Flags = NDArray[np.bool_]

@@ -7,7 +7,7 @@ __all__ = ['FEWEST_TO_JUDGE', 'FEWEST_GROUPS', 'NOTHING_LEFT', 'FEWEST_EPOCHS', 
            'GENTLE_STEP', 'USUAL_LOSS', 'VARIANCE', 'TEMPERATURE', 'SAMPLES', 'split_for', 'steps_for', 'wins',
            'Adapting', 'adapted']
 
-# %% ../../nbs/default/adapting.ipynb #f24f0c88
+# %% ../../nbs/default/adapting.ipynb #98dffc60
 import copy
 import math
 from dataclasses import dataclass, replace
@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..basics.splits import Split
-from ..data.batches import Batches
+from ..basics.splits import Indices, Split
+from ..data.loader import Batches
 from .features import Features
 from .posterior import MATERIAL
 from .prices import Prices
@@ -36,22 +36,24 @@ from ..training.problem import Problem
 from ..training.records import Chosen
 from ..training.scales import LEARNERS, ScaleLearner
 
-# %% ../../nbs/default/adapting.ipynb #f17ebefe
+# %% ../../nbs/default/adapting.ipynb #c5127f07
 FEWEST_TO_JUDGE, FEWEST_GROUPS = 40, 20  # held-out images, and the groups that they are in
 NOTHING_LEFT = 0.05  # an NLL
 FEWEST_EPOCHS, USUAL_EPOCHS, MOST_EPOCHS = 4, 8, 24
 CHEAP = 0.25  # seconds an image
 
 
-def split_for(splits: Splits) -> Split | None:
-    """The first fold, joined by more until it holds out enough images to calibrate on."""
-    held = np.arange(0)
-    for _, val in splits:
-        held = np.r_[held, val[~np.isin(val, held)]]
-        if len(held) >= FEWEST_TO_CALIBRATE:
-            rows = np.r_[splits[0].train, splits[0].val]
-            return Split(rows[~np.isin(rows, held)], held) if len(rows) >= 2 * len(held) else None
-    return None
+def split_for(splits: Splits, groups: Indices) -> Split | None:
+    """The first fold, joined by groups of the others until it holds out enough to calibrate on."""
+    if not splits:
+        return None
+    held, rows = splits[0].val, np.r_[splits[0].train, splits[0].val]
+    offered = np.concatenate([val for _, val in splits])
+    for group in dict.fromkeys(groups[offered].tolist()):
+        if len(held) < FEWEST_TO_CALIBRATE:
+            held = np.r_[held, np.setdiff1d(offered[groups[offered] == group], held)]
+    enough = FEWEST_TO_CALIBRATE <= len(held) <= len(rows) / 2
+    return Split(rows[~np.isin(rows, held)], held) if enough else None
 
 
 def steps_for(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Blocks', 'IN_A_FILE', 'FOR_STATISTICS', 'Lens', 'Features']
 
-# %% ../../nbs/default/features.ipynb #4fd105ea
+# %% ../../nbs/default/features.ipynb #409369c1
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from ..basics.progress import track
 from ..basics.seeds import generator, seeded
 from ..basics.splits import Indices
-from ..data.pictures import Picture
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from .budget import Stopwatch, operations
 from ..networks import batchnorm
 from ..networks.backbones import Backbone
@@ -56,12 +56,12 @@ class Lens(NamedTuple):
     staged: bool
     width: int  # of the last layer
 
-# %% ../../nbs/default/features.ipynb #b0375df2
+# %% ../../nbs/default/features.ipynb #140dbf74
 @dataclass(frozen=True)
 class Features:
     backbone: Backbone
     recipe: Recipe
-    data: ImageSet
+    data: ImageDataset
     hardware: Hardware
     work: Work
     statistics: str = "pretrained"  # BatchNorm's; or "adapted"

@@ -6,7 +6,7 @@
 __all__ = ['WINDOW', 'WINDOWS', 'Mask', 'THICKNESS', 'Drawn', 'draw', 'detail_needed', 'Rows', 'in_half', 'rows_of', 'read_rows',
            'stacked']
 
-# %% ../../nbs/default/pixel_rows.ipynb #f0b83570
+# %% ../../nbs/default/pixel_rows.ipynb #8f8810ad
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
@@ -19,8 +19,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ..basics.seeds import generator
+from ..data.dataset import ImageDataset
 from ..data.masks import IGNORED
-from ..data.sets import ImageSet
 from ..networks.hardware import Hardware
 from ..networks.pixel_net import PixelReader
 
@@ -78,7 +78,7 @@ def detail_needed(masks: Iterable[Mask]) -> int:
     needed = THICKNESS * (outlines[areas > 0] / (2 * areas[areas > 0])).max(initial=0)
     return int(min(needed, np.median(sizes)))
 
-# %% ../../nbs/default/pixel_rows.ipynb #21722f58
+# %% ../../nbs/default/pixel_rows.ipynb #f6df1d3e
 class Rows(NamedTuple):
     """Of one image, or with a first axis of images."""
 
@@ -117,7 +117,7 @@ def rows_of(
 
 def read_rows(
     reader: PixelReader,
-    images: ImageSet,
+    images: ImageDataset,
     digests: Sequence[str],
     count: int,
     flip: bool,

@@ -48,7 +48,7 @@ def shares_for(
     blocks = {name: block[rows] for name, block in stock.blocks.items()}
     return worth_keeping(blocks, stock.targets[rows], some, likelihood, fits)
 
-# %% ../../nbs/default/screen.ipynb #c3e73ee0
+# %% ../../nbs/default/screen.ipynb #d2aabdff
 FLOOR = 0.1  # is added to an NLL before a ratio is taken, so that noise near zero decides nothing
 DOUBLING = 40e9  # the operations an image that count as much as doubling that sum
 
@@ -80,8 +80,8 @@ class Screen:
         finish = max(self._finish(each) for each in (candidate, self.leader) if each)
         return self.prices.screening(candidate) + finish <= self.prices.budget.left
 
-    def _announce(self, candidate: Features) -> None:
-        """What follows depends on who wins, so it is known only by a bound."""
+    def announce(self, candidate: Features) -> None:
+        """Begin a stage of progress. What follows depends on who wins, and so is only bounded."""
         prices, price, last = self.prices, self.prices.screening(candidate), self.costliest
         later = prices.budget.left - price
         if last and not prices.budget.given:
@@ -102,7 +102,7 @@ class Screen:
         return self._burden(self.scores[str(f)], f.cost)
 
     def score(self, candidate: Features) -> None:
-        self._announce(candidate)
+        self.announce(candidate)
         self.scores[str(candidate)] = nll = self._nll(candidate, candidate.views[:1])
         self.prices.budget.settle(f"screening {candidate}", self.prices.screening(candidate))
         log.info(f"  {candidate}: NLL {nll:.3f}")
@@ -130,7 +130,7 @@ class Screen:
             return f
         least = self.of(f)
         for count in range(2, len(f.views) + 1):
-            self._announce(f)
+            self.announce(f)
             if (burden := self._burden(self._nll(f, f.views[:count]), count * f.cost)) > least:
                 return replace(f, own_views=f.views[: count - 1])
             least = burden

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['open_source', 'Priors']
 
-# %% ../../nbs/experiments/priors.ipynb #3f07bda7
+# %% ../../nbs/experiments/priors.ipynb #16fbc7d7
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..basics.progress import log
 from ..data import named
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
 from .records import Variant
 from ..networks.backbones import Backbone
 from ..prior import GaussianPrior
@@ -19,8 +19,8 @@ from ..recipes.methods import METHODS
 from ..source.learn import Lesson, SourceRecipe
 from ..storage import files
 
-# %% ../../nbs/experiments/priors.ipynb #1bf73a37
-def open_source(source: str | None, test: ImageSet) -> ImageSet | None:
+# %% ../../nbs/experiments/priors.ipynb #24cb42e2
+def open_source(source: str | None, test: ImageDataset) -> ImageDataset | None:
     imagenet = files.data_root() / "imagenet" / "train"
     if source is None:
         return replace(named.open_images(imagenet), name="imagenet") if imagenet.is_dir() else None
@@ -30,11 +30,11 @@ def open_source(source: str | None, test: ImageSet) -> ImageSet | None:
         raise ValueError(f"The source {source} holds test images. Give a folder without them.")
     return images
 
-# %% ../../nbs/experiments/priors.ipynb #d91ac190
+# %% ../../nbs/experiments/priors.ipynb #a9a01fa0
 @dataclass
 class Priors:
     backbone: Backbone
-    source: ImageSet | None
+    source: ImageDataset | None
     given: GaussianPrior | None
     objective: str
     recipe: SourceRecipe
@@ -43,7 +43,7 @@ class Priors:
     needs_source: bool
     _last: dict[str | None, GaussianPrior] = field(default_factory=dict)  # one: they are large
 
-    def lesson(self, variant: Variant, train: ImageSet) -> Lesson:
+    def lesson(self, variant: Variant, train: ImageDataset) -> Lesson:
         if self.source is None and self.needs_source:
             raise ValueError(
                 f"This preset learns the prior of {variant.method} on ImageNet, which is not in "
@@ -60,13 +60,13 @@ class Priors:
         fits = METHODS[variant.method].prior == "learned" and variant.objective != "simclr"
         return self.given if fits else None
 
-    def key(self, variant: Variant, train: ImageSet) -> str | None:
+    def key(self, variant: Variant, train: ImageDataset) -> str | None:
         if (kind := METHODS[variant.method].prior) in (None, "isotropic"):
             return kind
         given = self._given(variant)
         return given.fingerprint if given else self.lesson(variant, train).key
 
-    def _make(self, key: str, variant: Variant, train: ImageSet) -> GaussianPrior:
+    def _make(self, key: str, variant: Variant, train: ImageDataset) -> GaussianPrior:
         if key == "isotropic":
             return GaussianPrior.isotropic(self.backbone.module)
         if self.source is None:
@@ -76,7 +76,7 @@ class Priors:
         log.info(repr(prior))
         return prior
 
-    def get(self, variant: Variant, train: ImageSet) -> GaussianPrior | None:
+    def get(self, variant: Variant, train: ImageDataset) -> GaussianPrior | None:
         if (key := self.key(variant, train)) is None or self._given(variant):
             return self._given(variant)
         if key not in self._last:

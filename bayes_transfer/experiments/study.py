@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_splits', 'moved', 'checked_methods', 'checked_seeds', 'checked_sizes', 'Study']
 
-# %% ../../nbs/experiments/study.ipynb #2b6dde59
+# %% ../../nbs/experiments/study.ipynb #1ccb1006
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import product
@@ -21,7 +21,7 @@ from ..basics import splits
 from ..basics.checks import flag, number, one_of, updated, whole
 from ..basics.progress import log
 from ..data import named
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
 from .parameters import as_list, as_settings
 from .presets import get_preset
 from .priors import Priors, open_source
@@ -40,8 +40,8 @@ from ..storage.work import Work
 from ..tasks.examples import TASKS, Examples, open_examples
 from ..tasks.task import sampled
 
-# %% ../../nbs/experiments/study.ipynb #310c9f5a
-def open_splits(task: str, dataset: str) -> tuple[ImageSet, ImageSet | None, ImageSet]:
+# %% ../../nbs/experiments/study.ipynb #8c1772fe
+def open_splits(task: str, dataset: str) -> tuple[ImageDataset, ImageDataset | None, ImageDataset]:
     """The training pool, the data set's own validation split if it has one, and the test set."""
     is_folder = not named.is_name(dataset) and Path(dataset).exists()
     if is_folder and not all(named.split_path(Path(dataset), s) for s in ("train", "test")):
@@ -80,7 +80,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #2073cbb3
+# %% ../../nbs/experiments/study.ipynb #dfd1b99d
 class Study:
     """Checks the parameters and opens the data. `None` takes the preset's value.
 
@@ -169,7 +169,7 @@ class Study:
     def cases(self) -> Iterator[tuple[int | None, int]]:
         return product(self.sizes, self.seeds)
 
-    def training(self, n: int | None, seed: int) -> tuple[ImageSet, ImageSet | None]:
+    def training(self, n: int | None, seed: int) -> tuple[ImageDataset, ImageDataset | None]:
         """`n` counts every image that is trained on, so a subset holds out its own validation."""
         if n is None:
             return self.pool, self.val

@@ -6,7 +6,7 @@
 __all__ = ['Corrupted', 'shifted_set', 'unfamiliar_set', 'at_most', 'assessment_sets', 'default_sizes', 'calibration_set',
            'Assessed', 'assess']
 
-# %% ../../nbs/experiments/trust.ipynb #04ad7a78
+# %% ../../nbs/experiments/trust.ipynb #b4f2fb42
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,20 +18,20 @@ from ..basics import splits
 from ..basics.seeds import generator
 from ..classification import Classifier
 from ..data.copies import Fingerprints
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..data.named import open_images
-from ..data.pictures import Picture
 from ..data.seen import SeenImages
-from ..data.sets import ImageSet
 from .records import Run
 from .study import Study
 from ..models.predictions import Predictions
 
-# %% ../../nbs/experiments/trust.ipynb #becd4b1c
+# %% ../../nbs/experiments/trust.ipynb #ef556a39
 @dataclass(frozen=True)
 class Corrupted:
     """Blurred (by 2% of the short side) or noisy (8% of the range) copies, made on demand."""
 
-    images: ImageSet
+    images: ImageDataset
     kind: str
 
     def __getitem__(self, index: int) -> Image.Image:
@@ -42,7 +42,7 @@ class Corrupted:
         return Image.fromarray((np.asarray(image) + noise).clip(0, 255).astype(np.uint8))
 
 
-def shifted_set(test: ImageSet, shift: str) -> ImageSet:
+def shifted_set(test: ImageDataset, shift: str) -> ImageDataset:
     """`"blur"` or `"noise"` on `test`; or a data set or folder with the same classes."""
     if shift not in ("blur", "noise"):
         return open_images(shift, "test").with_classes(test.classes)
@@ -52,20 +52,20 @@ def shifted_set(test: ImageSet, shift: str) -> ImageSet:
     )
 
 
-def unfamiliar_set(study: Study, given: str | None) -> ImageSet | None:
+def unfamiliar_set(study: Study, given: str | None) -> ImageDataset | None:
     """Images of other things. Some named data sets have a natural counterpart."""
     counterparts = {"pets": "flowers", "flowers": "pets", "cifar10": "cifar100"}
     name = given or counterparts.get(study.name)
     return None if name is None else open_images(name, "test").unlabelled()
 
 
-def at_most(images: ImageSet, count: int) -> ImageSet:
+def at_most(images: ImageDataset, count: int) -> ImageDataset:
     return images.subset(splits.subset(images.strata, min(count, len(images)), 0))
 
 
 def assessment_sets(
     study: Study, shift: str, unfamiliar: str | None, most: int
-) -> dict[str, ImageSet]:
+) -> dict[str, ImageDataset]:
     """The test set, and up to `most` shifted and unfamiliar images."""
     sets = {"test": study.test, "shifted": at_most(shifted_set(study.test, shift), most)}
     if (others := unfamiliar_set(study, unfamiliar)) is not None:
@@ -74,7 +74,7 @@ def assessment_sets(
         images.check_readable()
     return sets
 
-# %% ../../nbs/experiments/trust.ipynb #df8fb77d
+# %% ../../nbs/experiments/trust.ipynb #6b4ef410
 def default_sizes(study: Study) -> list[int | None]:
     """The preset's sizes and a small one, leaving a tenth of the pool to calibrate on."""
     most = len(study.pool) * 9 // 10
@@ -82,7 +82,7 @@ def default_sizes(study: Study) -> list[int | None]:
     return [*sorted(sizes)]
 
 
-def calibration_set(study: Study, n: int | None, seed: int, count: int) -> ImageSet:
+def calibration_set(study: Study, n: int | None, seed: int, count: int) -> ImageDataset:
     """Up to `count` pool images outside the run's subset, drawn at random as test images are."""
     train, _ = study.training(n, seed)
     used, order = set(train.pictures), generator(seed, "calibration").permutation(len(study.pool))
@@ -98,14 +98,14 @@ def calibration_set(study: Study, n: int | None, seed: int, count: int) -> Image
         )
     return spare
 
-# %% ../../nbs/experiments/trust.ipynb #8c6d2a5b
+# %% ../../nbs/experiments/trust.ipynb #5d890824
 @dataclass(frozen=True)
 class Assessed:
     """A run's calibrated model, and its predictions on each named set."""
 
     run: Run
     model: Classifier
-    sets: dict[str, ImageSet]
+    sets: dict[str, ImageDataset]
     found: dict[str, Predictions]
 
     def probs(self, name: str, scaled: bool) -> uncertainty.Array:
@@ -157,8 +157,10 @@ class Assessed:
                 )
         return rows
 
-# %% ../../nbs/experiments/trust.ipynb #05ad0f2b
-def assess(run: Run, calibration: ImageSet, sets: dict[str, ImageSet], device: str) -> Assessed:
+# %% ../../nbs/experiments/trust.ipynb #fd0e32d8
+def assess(
+    run: Run, calibration: ImageDataset, sets: dict[str, ImageDataset], device: str
+) -> Assessed:
     model = api.load(run.folder, device=device)
     assert isinstance(model, Classifier)
     model.calibrate(calibration)

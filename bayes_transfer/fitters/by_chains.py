@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ChainFitter']
 
-# %% ../../nbs/fitters/by_chains.ipynb #b37416f2
+# %% ../../nbs/fitters/by_chains.ipynb #687a4571
 import copy
 import time
 from dataclasses import dataclass, replace
@@ -14,21 +14,26 @@ from typing import Self
 
 from ..basics.progress import Stage, as_a_whole, log
 from ..basics.splits import Split
+from ..default.features import Features
 from ..default.posterior import clusters_found
+from ..default.screen import sample
 from ..default.stock import Stock
+from ..default.symmetry import image_test, pixel_test, without_harmful
 from .fitter import Fit, Fitter, Outcome
 from ..inference.calibration import Calibration
 from ..networks import hardware
 from ..networks.backbones import Backbone
+from ..networks.pixel_net import PixelReader, first_layers
 from ..networks.predictor import Predictor
 from ..recipes.methods import METHODS, SINGLE_RUN, Approach
 from ..recipes.recipe import Recipe
+from ..storage.work import Work
 from ..tasks.task import sampled
 from ..training.problem import ProbedProblem, Problem
 from ..training.records import Chosen
 from ..training.stages import Stages, described
 
-# %% ../../nbs/fitters/by_chains.ipynb #48f79b27
+# %% ../../nbs/fitters/by_chains.ipynb #acfdd139
 @dataclass(kw_only=True)
 class ChainFitter(Fitter):
     backbone: Backbone
@@ -47,6 +52,7 @@ class ChainFitter(Fitter):
         started, task, recipe = time.perf_counter(), sampled(self.examples.task), self.recipe
         machine = hardware.choose(self.device, recipe.mixed_precision, self.work.ranks)
         validation = self.examples.validation(recipe.val_fraction, self.seed)
+        recipe = self._safe_recipe(validation.splits, machine)
         problem = Problem(task, self.examples.images, self.backbone, recipe, machine, self.seed)
         splits, self._chosen = validation.splits, Chosen(notes=validation.notes)
         if task.has_probe and recipe.head == "probe":
@@ -55,6 +61,26 @@ class ChainFitter(Fitter):
         self._chosen["head_precision"] = problem.head_precision
         self._seconds = time.perf_counter() - started
         return Stages(problem, splits[0], self.work)
+
+    def _safe_recipe(self, splits: list[Split], machine: hardware.Hardware) -> Recipe:
+        """The recipe, without the flips and turns that change the truth."""
+        recipe, examples, images = self.recipe, self.examples, self.examples.images
+        if not self.approach.method.trains or not any(getattr(recipe, k) for k in self.checked):
+            return recipe
+        if examples.task.by_pixel:
+            reader = PixelReader(
+                self.backbone, first_layers(self.backbone), (recipe.image_size,) * 2
+            )
+            machine.place(reader.eval())
+            test = pixel_test(reader, images, examples.seen.ids, machine)
+        else:
+            features = Features(self.backbone, recipe, images, machine, Work())
+            rows, some = sample(
+                images.strata, [each for each in splits if len(each.val)], self.seed
+            )
+            test = image_test(features, rows, some, examples.task.likelihood)
+        agreed: Recipe = machine.ranks.agreed(without_harmful(recipe, self.checked, test))
+        return agreed
 
     def _by_clusters(self, problem: ProbedProblem) -> list[Split]:
         """Splits that hold out whole clusters. It is empty if there are none."""
@@ -127,4 +153,4 @@ class ChainFitter(Fitter):
             predictor, self._chosen | chosen, approach.prior, len(stages.val), seconds
         )
         asked = {"scale": approach.scale, "method": approach.method._asdict()}
-        return self._finished(self.backbone, self.recipe, outcome, asked)
+        return self._finished(self.backbone, stages.problem.recipe, outcome, asked)

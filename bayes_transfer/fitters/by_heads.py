@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['default_recipe', 'Settled', 'DefaultFitter', 'HeadFitter']
 
-# %% ../../nbs/fitters/by_heads.ipynb #eda25963
+# %% ../../nbs/fitters/by_heads.ipynb #2ebb5622
 import math
 import time
 import warnings
@@ -20,9 +20,9 @@ import numpy as np
 from ..basics.checks import updated
 from ..basics.progress import Stage, Whole, as_a_whole, log, track
 from ..basics.splits import Indices, Split
+from ..data.dataset import ImageDataset
 from ..data.plausible import imbalance
 from ..data.seen import Use
-from ..data.sets import ImageSet
 from ..default import adapting
 from ..default.budget import Budget
 from ..default.features import Blocks, Features
@@ -34,6 +34,7 @@ from ..default.prices import Prices
 from ..default.readout import Readout
 from ..default.screen import Screen, sample, shares_for
 from ..default.stock import Stock
+from ..default.symmetry import image_test, without_harmful
 from .fitter import Fit, Fitter, Outcome
 from .summary import enough_new, has_a_use, summary, warn_unused
 from ..inference.calibration import UNCALIBRATED
@@ -49,7 +50,7 @@ from ..rescale import Diverged
 from ..tasks.task import SampledTask
 from ..training.records import Chosen
 
-# %% ../../nbs/fitters/by_heads.ipynb #02f75e67
+# %% ../../nbs/fitters/by_heads.ipynb #a7a7bce8
 def default_recipe(images: int) -> Recipe:
     """Three epochs. The first view is the whole image, so nothing at its edges is missed."""
     steps = min(max(40, 3 * math.ceil(images / Recipe.batch_size)), 5000)
@@ -70,7 +71,11 @@ def _room(f: Features, prices: Prices) -> Callable[[int], bool]:
     return lambda width: width * rows <= MOST_NUMBERS and prices.heads(width) <= seconds
 
 
-def _in_memory(data: ImageSet, rows: Indices, size: int) -> ImageSet:
+def _turns_any(f: Features) -> bool:
+    return any(view.mirrored or view.turns for view in f.views)
+
+
+def _in_memory(data: ImageDataset, rows: Indices, size: int) -> ImageDataset:
     """The screen reads these rows a dozen times, and decoding a large photo is slow."""
     pictures, small = list(data.pictures), shrunk(data.subset(rows).pictures, size)
     for row, picture in zip(rows, track(small, len(rows), "reading"), strict=True):
@@ -138,7 +143,7 @@ class DefaultFitter(Fitter):
         backbone_for(prior, self.backbone)  # another backbone is refused, whatever the prior saw
         return None
 
-# %% ../../nbs/fitters/by_heads.ipynb #0151f111
+# %% ../../nbs/fitters/by_heads.ipynb #54236b1b
 class HeadFitter(DefaultFitter):
     @property
     def _insists(self) -> bool:
@@ -244,8 +249,24 @@ class HeadFitter(DefaultFitter):
         )
         f = choose(ladder, self.backbone, self.settings.get("image_size"))
         crops_may_harm = self.examples.task.chooses_views
-        f = screen.with_best_views(f) if crops_may_harm else screen.with_views_that_pay(f)
-        return self._settle(f, screen)
+        with_views = screen.with_best_views if crops_may_harm else screen.with_views_that_pay
+        viewed = with_views(f)
+        if _turns_any(viewed) and (safe := self._safe_recipe(f, screen)) != f.recipe:
+            viewed = with_views(replace(f, recipe=safe))
+        return self._settle(viewed, screen)
+
+    def _safe_recipe(self, f: Features, screen: Screen) -> Recipe:
+        """Without the flips and turns that change the truth. It is asked only if one is used."""
+        prices, rows = screen.prices, screen.prices.rows
+        if not any(getattr(f.recipe, name) for name in self.checked):
+            return f.recipe
+        splits = screen.splits(f.read(rows, f.views[:1])) if prices.screen_splits else []
+        screen.announce(f)
+        recipe = without_harmful(
+            f.recipe, self.checked, image_test(f, rows, splits, screen.likelihood)
+        )
+        prices.budget.settle(f"checking the flips on {f}", prices.screening(f))
+        return recipe
 
     def _on_adapted(self, f: Features, frozen: Settled, screen: Screen) -> Settled:
         """The same blocks are read, and only the images that did not train them are held out."""
@@ -271,7 +292,7 @@ class HeadFitter(DefaultFitter):
     def _adapted(self, frozen: Settled, screen: Screen, task: SampledTask) -> Settled | str:
         """Or why the backbone stays as it is."""
         (f, contest, readout, chosen), prices = frozen, screen.prices
-        if (split := adapting.split_for(contest.splits)) is None:
+        if (split := adapting.split_for(contest.splits, contest.stock.groups)) is None:
             return "not tried: too few images could be held out to judge and calibrate it"
         truth, groups = f.data.targets[split.val], contest.stock.groups[split.val]
         nll, judges = chosen["estimates"]["model"]["nll"], len(np.unique(groups))
@@ -280,6 +301,8 @@ class HeadFitter(DefaultFitter):
             return f"not tried: {steps}"
         if len(split.val) != len(contest.splits[0].val):
             readout = replace(contest, splits=[split]).entrants(frozen.layer_shares)[chosen["head"]]
+        if not _turns_any(f):  # otherwise its recipe has been checked
+            f = replace(f, recipe=self._safe_recipe(f, screen), own_views=f.views)
         later = prices.after_adapting(f)
         screen.progress.begin(Stage("sampling", steps * prices.step(f), steps, later))
         prior = self.prior if isinstance(self.prior, GaussianPrior) else None

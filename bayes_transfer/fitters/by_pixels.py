@@ -6,7 +6,7 @@
 __all__ = ['SIZES', 'SCREENED', 'STEPS', 'AN_IMAGE', 'IN_ALL', 'LEAST', 'OPERATIONS', 'A_STEP', 'LARGE', 'MIRRORED', 'pixels_for',
            'stock_of', 'Candidate', 'Tried', 'PixelFitter']
 
-# %% ../../nbs/fitters/by_pixels.ipynb #f8c882fd
+# %% ../../nbs/fitters/by_pixels.ipynb #5add5255
 import math
 import warnings
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ from ..basics.progress import Stage, Whole, log, track
 from ..basics.splits import Indices, Splitter
 from ..data.masks import IGNORED
 from ..default import pixel_rows
-from ..default.budget import Stopwatch
+from ..default.budget import Budget, Stopwatch
 from ..default.head_prior import HeadPrior, backbone_for
 from bayes_transfer.default.pixel_posterior import (
     Entrant,
@@ -32,6 +32,7 @@ from bayes_transfer.default.pixel_posterior import (
 )
 from ..default.pixel_rows import Rows
 from ..default.stock import Stock
+from ..default.symmetry import pixel_test, without_harmful
 from .by_heads import DefaultFitter
 from .fitter import Fit, Outcome
 from .summary import summary, warn_unused
@@ -76,8 +77,14 @@ class Tried(NamedTuple):
     contest: PixelContest
     entrant: Entrant
 
-# %% ../../nbs/fitters/by_pixels.ipynb #c7143777
+# %% ../../nbs/fitters/by_pixels.ipynb #3a6f59bf
 class PixelFitter(DefaultFitter):
+    """The default for masks."""
+
+    budget: Budget
+    _machine: hardware.Hardware
+    _recipe: Recipe
+
     def _networks(self) -> tuple[Backbone, Network]:
         """A convolutional backbone of the user's is the fine network too."""
         if self.backbone is not None and not hasattr(self.backbone.module, "patch_embed"):
@@ -153,8 +160,16 @@ class PixelFitter(DefaultFitter):
         return len(self.examples.images) * views * self._price(each) + self._heads(6)
 
     def _flips(self, each: Candidate) -> bool:
+        """Whether to add mirror images. The recipe records that, for updates."""
         few = len(self.examples.images) <= MIRRORED
-        return self._recipe.flip and few and self._finishing(each, 2) <= self.budget.left
+        if few and self._finishing(each, 2) <= self.budget.left:
+            test = pixel_test(
+                each.reader, self.examples.images, self.examples.seen.ids, self._machine
+            )
+            self._recipe = without_harmful(self._recipe, {"flip"} & {*self.checked}, test)
+        else:
+            self._recipe = replace(self._recipe, flip=False)
+        return self._recipe.flip
 
     def _choose(self) -> Candidate:
         (backbone, fine), images = self._networks(), self.examples.images
@@ -237,5 +252,5 @@ class PixelFitter(DefaultFitter):
             predictor, chosen, contest.stock.prior, held, self._seconds, contest.stock
         )
         return self._finished(
-            backbone, replace(recipe, image_size=reader.sizes[0]), outcome, self._asked
+            backbone, replace(self._recipe, image_size=reader.sizes[0]), outcome, self._asked
         )

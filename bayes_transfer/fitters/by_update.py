@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GROWTH', 'backbone_of', 'Update']
 
-# %% ../../nbs/fitters/by_update.ipynb #12e43014
+# %% ../../nbs/fitters/by_update.ipynb #0f9a2e28
 import copy
 import time
 import warnings
@@ -20,8 +20,7 @@ from ..basics.checks import listing
 from ..basics.progress import log, track
 from ..basics.splits import Indices, Splitter
 from ..data.copies import Fingerprints
-from ..data.sets import ImageSet
-from ..data.targets import refuse_unknown_tags
+from ..data.dataset import ImageDataset
 from ..default.features import Lens
 from ..default.posterior import MOST_NUMBERS, Contest
 from ..default.screen import shares_for
@@ -71,14 +70,14 @@ def backbone_of(fit: Fit) -> Backbone:
     module = copy.deepcopy(net.backbone).cpu().requires_grad_(True)
     return Backbone(fit.backbone, module, copy.deepcopy(getattr(net, "source", None)))
 
-# %% ../../nbs/fitters/by_update.ipynb #6ae749c8
+# %% ../../nbs/fitters/by_update.ipynb #b7a84d7c
 @dataclass
 class Update:
     """`images` have the model's classes, and perhaps more."""
 
     fit: Fit
     stock: Stock
-    images: ImageSet
+    images: ImageDataset
     group_names: Sequence[str]
     skip_unreadable: bool
 
@@ -156,8 +155,6 @@ class Update:
         if not len(new := np.intersect1d(new, read)):
             return stock, np.zeros(0, bool)
         examples = examples.subset(read.searchsorted(new))
-        if stock.tag_counts is not None:
-            refuse_unknown_tags(examples.train)
         added, strange = self._read(examples)
         stock = self._joined(
             stock, added, {int(new.searchsorted(r)): p for r, p in replacing.items()}
@@ -206,6 +203,7 @@ class Update:
             record=record,
             predictor=predictor,
             reading=reading,
+            recipe=replace(fit.recipe, flip=False) if reading is not fit.reading else fit.recipe,
             seen=stock.seen,
             stock=stock,
         )
@@ -222,6 +220,8 @@ class Update:
         record |= {"updates": record.get("updates", 0) + 1, "versions": versions()}
         record.pop("key", None)  # no call of `fit` gives this model
         record["data"].pop("content", None)
+        if bounds := self.fit.task.bounds(stock.targets, classes, record.get("given_bounds")):
+            record["data"]["bounds"] = bounds
         if count := record.pop("calibrated_on", None):
             log.info(
                 f"  This replaces the calibration on {count} images. Call calibrate to redo it"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Matches', 'places_by_path', 'match', 'relabelled', 'relocated', 'joined']
 
-# %% ../../nbs/fitters/corrections.ipynb #d39920b1
+# %% ../../nbs/fitters/corrections.ipynb #4567e03f
 import os
 import warnings
 from collections import defaultdict
@@ -20,12 +20,12 @@ from ..basics.checks import listing
 from ..basics.progress import log
 from ..basics.splits import Indices
 from ..data.copies import Fingerprints, near_copies
+from ..data.dataset import ImageDataset
 from ..data.seen import Use
-from ..data.sets import ImageSet
 from ..default.stock import Stock
 from ..uncertainty import Array
 
-# %% ../../nbs/fitters/corrections.ipynb #21bbff4d
+# %% ../../nbs/fitters/corrections.ipynb #9ecb0b8b
 class Matches(NamedTuple):
     """How an update's rows relate to a stock's places."""
 
@@ -34,7 +34,7 @@ class Matches(NamedTuple):
     replacing: dict[int, int]  # for some of those, the place of the image that they replace
 
 
-def places_by_path(images: ImageSet, stock: Stock) -> dict[int, int]:
+def places_by_path(images: ImageDataset, stock: Stock) -> dict[int, int]:
     """For each row that has a training image's path, that image's place."""
     places = {os.path.realpath(name): place for place, name in enumerate(stock.names)}
     places |= {name: place for place, name in enumerate(stock.names)}
@@ -46,7 +46,7 @@ def places_by_path(images: ImageSet, stock: Stock) -> dict[int, int]:
 
 
 def _by_pixels(
-    images: ImageSet, stock: Stock, ids: Mapping[int, str], by_path: Mapping[int, int]
+    images: ImageDataset, stock: Stock, ids: Mapping[int, str], by_path: Mapping[int, int]
 ) -> tuple[dict[int, int], list[int]]:
     """The known places with their rows, and the new rows."""
     rows_of, places_of = defaultdict(list), defaultdict(list)
@@ -65,12 +65,16 @@ def _by_pixels(
         else:
             known |= named
             kept = [targets[named[p]] if p in named else stock.targets[p] for p in places]
-            new += [row for row in rows if not any(np.array_equal(targets[row], t) for t in kept)]
+            new += [
+                row
+                for row in rows
+                if not any(np.array_equal(targets[row], t, equal_nan=True) for t in kept)
+            ]
     return known, sorted(new)
 
 
 def _replacing(
-    images: ImageSet, stock: Stock, changed: dict[int, int], found: Fingerprints, paths: int
+    images: ImageDataset, stock: Stock, changed: dict[int, int], found: Fingerprints, paths: int
 ) -> dict[int, int]:
     """Of the rows whose file has changed, those that replace the earlier image.
 
@@ -84,13 +88,14 @@ def _replacing(
     relabelled = (
         row
         for row in others
-        if images.masks or not np.array_equal(images.targets[row], stock.targets[changed[row]])
+        if images.masks
+        or not np.array_equal(images.targets[row], stock.targets[changed[row]], equal_nan=True)
     )
     return {row: changed[row] for row in sorted({*copies, *relabelled})}
 
 
 def _warn_of_changes(
-    images: ImageSet, changed: Mapping[int, int], replacing: Mapping[int, int]
+    images: ImageDataset, changed: Mapping[int, int], replacing: Mapping[int, int]
 ) -> None:
     fates = {
         "Each replaces the image that the model had": [row for row in changed if row in replacing],
@@ -108,7 +113,11 @@ def _warn_of_changes(
 
 
 def match(
-    images: ImageSet, stock: Stock, read: Indices, found: Fingerprints, by_path: Mapping[int, int]
+    images: ImageDataset,
+    stock: Stock,
+    read: Indices,
+    found: Fingerprints,
+    by_path: Mapping[int, int],
 ) -> Matches:
     """`found` is of the rows in `read`. The other rows in `by_path` are known by that alone."""
     ids = {row: stock.seen.ids[place] for row, place in by_path.items()}
@@ -128,9 +137,9 @@ def match(
     _warn_of_changes(images, changed, replacing)
     return Matches(known, np.array(new, np.int64), replacing)
 
-# %% ../../nbs/fitters/corrections.ipynb #489f2518
+# %% ../../nbs/fitters/corrections.ipynb #2b51319f
 def _with_tags(
-    stock: Stock, images: ImageSet, places: Indices, given: Array
+    stock: Stock, images: ImageDataset, places: Indices, given: Array
 ) -> tuple[Array, Indices]:
     """The tags of these places, and the stock's new `tag_counts`."""
     assert stock.tag_counts is not None
@@ -138,7 +147,7 @@ def _with_tags(
     if not (images.read_as or {}).get("tag_columns"):
         existed = np.arange(given.shape[1]) < counts[places, None]
         adds = np.asarray(given.any(1) & ~(given * existed).any(1))
-        given = np.where(adds[:, None], np.maximum(given, old), given)
+        given = np.where(adds[:, None] & (given == 0), old, given)
         counts[places[~adds]] = given.shape[1]
     given = np.where(np.isnan(given), old, given)
     if removed := int((given < old).sum()):
@@ -146,14 +155,16 @@ def _with_tags(
     return given, counts
 
 
-def relabelled(stock: Stock, images: ImageSet, known: Mapping[int, int]) -> Stock:
+def relabelled(stock: Stock, images: ImageDataset, known: Mapping[int, int]) -> Stock:
     """The stock, with the labels that the update gives its known images."""
     places, targets = np.array(list(known), np.int64), stock.targets.copy()
     given, counts = images.targets[list(known.values())], stock.tag_counts
     if counts is not None:
         given, counts = _with_tags(stock, images, places, given)
     targets[places] = given
-    changed = (targets != stock.targets).reshape(len(targets), -1).any(1)
+    changed = (
+        (~np.isclose(targets, stock.targets, 0, 0, equal_nan=True)).reshape(len(targets), -1).any(1)
+    )
     log.info(f"  {len(known)} images are known, of which {changed.sum()} are corrected")
     # The prior holds such an image's old label, so the new one must be learned.
     corrections = np.flatnonzero(changed & stock.seen.used_for(Use.PRIOR))
@@ -162,7 +173,7 @@ def relabelled(stock: Stock, images: ImageSet, known: Mapping[int, int]) -> Stoc
 
 
 def relocated(
-    stock: Stock, images: ImageSet, known: Mapping[int, int], groups: Sequence[str]
+    stock: Stock, images: ImageDataset, known: Mapping[int, int], groups: Sequence[str]
 ) -> Stock:
     """The stock, with the groups that the update names and the paths of files that have moved."""
     names, own_groups, listed = list(stock.names), list(stock.seen.groups), set(images.names)

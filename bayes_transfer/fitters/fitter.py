@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['Fit', 'Outcome', 'readable_info', 'prior_record', 'Fitter']
 
-# %% ../../nbs/fitters/fitter.ipynb #afa45e69
+# %% ../../nbs/fitters/fitter.ipynb #755f3c21
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from ..data.deep import Decoding
+from ..data.dataset import are_integers
 from ..data.masks import Reading
 from ..data.seen import SeenImages
+from ..data.windows import Decoding
 from ..default.head_prior import HeadPrior
 from ..default.stock import Stock
 from ..networks.backbones import Backbone
@@ -26,7 +27,7 @@ from ..tasks.examples import Examples
 from ..tasks.task import Task
 from ..training.records import Chosen, Record, versions
 
-# %% ../../nbs/fitters/fitter.ipynb #129589a8
+# %% ../../nbs/fitters/fitter.ipynb #3617b8e8
 class Fit(NamedTuple):
     task: Task
     classes: list[str]
@@ -39,6 +40,12 @@ class Fit(NamedTuple):
     seen: SeenImages
     stock: Stock | None = None
 
+    @property
+    def labels(self) -> list[Any]:
+        """The classes as the user gave them, which may have been as integers."""
+        integers = self.record["data"].get("integers") and are_integers(self.classes)
+        return list(map(int, self.classes)) if integers else self.classes
+
 
 class Outcome(NamedTuple):
     """What a fitter found."""
@@ -50,7 +57,7 @@ class Outcome(NamedTuple):
     seconds: float
     stock: Stock | None = None
 
-# %% ../../nbs/fitters/fitter.ipynb #dc9ecddf
+# %% ../../nbs/fitters/fitter.ipynb #e3ca2b15
 def readable_info(prior: GaussianPrior | HeadPrior) -> dict[str, Any]:
     """A prior's `info`, without the Bloom filters of its images."""
     return {key: value for key, value in prior.info.items() if key != "seen"}
@@ -67,6 +74,8 @@ class Fitter(ABC):
     seed: int = 0
     device: Any = "auto"
     work: Work = field(default_factory=Work)
+    checked: tuple[str, ...] = ()  # the augmentations that are left out if they change the truth
+    insisted: tuple[str, ...] = ()  # those that the user asked for outright
 
     @abstractmethod
     def key(self) -> str:
@@ -79,7 +88,12 @@ class Fitter(ABC):
         train, val, groups = self.examples.train, self.examples.val, self.examples.groups
         inputs = [part and part.fingerprint for part in (train, val, prior)]
         return digest(
-            backbone, inputs, None if groups is None else groups.tolist(), *how, self.seed
+            backbone,
+            inputs,
+            None if groups is None else groups.tolist(),
+            *how,
+            *self.checked,
+            self.seed,
         )
 
     def _finished(

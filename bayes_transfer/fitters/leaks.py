@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_TESTED', 'warn_of_labels', 'without_leaks', 'new_to_prior']
 
-# %% ../../nbs/fitters/leaks.ipynb #87922f72
+# %% ../../nbs/fitters/leaks.ipynb #cd9658c5
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,16 +19,16 @@ from ..basics.progress import log
 from ..basics.splits import Indices
 from ..data import named
 from ..data.copies import copy_groups
+from ..data.dataset import ImageDataset
 from ..data.seen import SeenImages, filters_in, in_filters
-from ..data.sets import ImageSet
 from ..prior import GaussianPrior
 from ..tasks.examples import Examples
 
-# %% ../../nbs/fitters/leaks.ipynb #2d0ea36a
+# %% ../../nbs/fitters/leaks.ipynb #692b6088
 MOST_TESTED = 2000  # of a test set's images are looked at
 
 
-def _test_beside(train: ImageSet) -> ImageSet | None:
+def _test_beside(train: ImageDataset) -> ImageDataset | None:
     own = Path(train.name)
     beside = train.labels is not None and named.split_path(own.parent, "train") == own
     if not beside or not (path := named.split_path(own.parent, "test")):
@@ -37,7 +37,7 @@ def _test_beside(train: ImageSet) -> ImageSet | None:
     return test.subset(np.arange(0, len(test), 1 + len(test) // (MOST_TESTED + 1)))
 
 
-def _warn_of_test(train: ImageSet, seen: SeenImages) -> None:
+def _warn_of_test(train: ImageDataset, seen: SeenImages) -> None:
     """It was not asked for, so a test split that cannot be read stops nothing."""
     names, twice = [], []
     with suppress(ValueError, OSError), warnings.catch_warnings(action="ignore"):

@@ -30,7 +30,7 @@ from ..networks.predictor import Predictor
 from ..training.records import Chosen
 from ..uncertainty import Array
 
-# %% ../../nbs/fitters/mask_update.ipynb #5fa33dfc
+# %% ../../nbs/fitters/mask_update.ipynb #ccc6e78f
 class MaskUpdate(Update):
     def _in_new_terms(self) -> Stock:
         """New classes come after the old, whose numbers therefore stand."""
@@ -53,7 +53,10 @@ class MaskUpdate(Update):
         log.info(f"  {len(replacing)} of them are known, and get their new masks")
         total = len(stock) + len(taken) - len(replacing)
         count = min(by_pixels.pixels_for(total), stock.targets.shape[1])
-        flip = self.fit.recipe.flip and total <= by_pixels.MIRRORED
+        same_classes = len(self.images.classes) == len(
+            self.fit.classes
+        )  # a new one may have a side
+        flip = self.fit.recipe.flip and same_classes and total <= by_pixels.MIRRORED
         found = pixel_rows.read_rows(net, examples.train, examples.seen.ids, count, flip, hardware)
         rows = pixel_rows.stacked(track(found, len(examples.train), "features"))
         added = by_pixels.stock_of(examples, rows, self._standard(net))

@@ -27,7 +27,7 @@ from ..storage.work import Work
 from ..tasks.examples import Examples
 from ..tasks.task import Task, sampled
 
-# %% ../../nbs/fitters/request.ipynb #62db770f
+# %% ../../nbs/fitters/request.ipynb #c0969ac3
 OF_THE_PROBE = "image_size test_crop val_fraction mixed_precision".split()
 OF_THE_DEFAULT = OF_THE_PROBE + "steps batch_size compile crop_area zoom flip rotate".split()
 OF_THE_PIXELS = OF_THE_PROBE + "crop_area flip".split()
@@ -160,6 +160,8 @@ class Request:
             examples = new_to_prior(examples, self.prior)
         shared: dict[str, Any] = {"examples": examples, "work": work}
         shared |= {"seed": seed, "device": device}
+        shared["checked"] = tuple(name for name in ("flip", "rotate") if name not in self.given)
+        shared["insisted"] = tuple(name for name in ("flip", "rotate") if self.given.get(name))
         settings, prior = self.settings, self.prior
         if isinstance(prior, GaussianPrior) and backbone:
             prior = prior.named_like(backbone.module)

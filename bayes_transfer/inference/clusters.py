@@ -61,7 +61,7 @@ def _gaussian_like(features: Tensor, parts: Indices) -> Tensor:
     mixing = torch.randn(len(features), len(residuals), generator=torch.Generator())
     return torch.addmm(means, mixing, residuals, alpha=len(residuals) ** -0.5)
 
-# %% ../../nbs/inference/clusters.ipynb #6d5af411
+# %% ../../nbs/inference/clusters.ipynb #7ac51624
 WIDEST, MOST_IN_A_PART = 1024, 3000
 
 
@@ -111,8 +111,8 @@ def find_clusters(
     parts = _parts(features, 0 * alone if labels is None else labels)
     cut = CUT_WITHOUT_CLASSES if labels is None else CUT_IN_A_CLASS
     clusters, ratios = _cluster(features, parts, cut)
-    if labels is None and strata is not None and (labels := _by_label(clusters, strata)).any():
-        clusters, ratios = _cluster(features, parts := _parts(features, labels), cut)
+    if labels is None and strata is not None and (kinds := _by_label(clusters, strata)).any():
+        clusters, ratios = _cluster(features, parts := _parts(features, kinds), cut)
     ratios /= max(np.median(_cluster(_gaussian_like(features, parts), parts, cut)[1]), 1e-6)
     if (median := float(np.median(ratios))) >= CLUSTERED_SET:
         tight = np.asarray(scipy.ndimage.median(ratios, clusters, clusters)) < TIGHT_CLUSTER

@@ -117,17 +117,23 @@ class Softmax(Likelihood):
         others = mean.index_fill(1, torch.tensor(output), 0).sum(1)
         return mean[:, output].clamp_min(TINY).log() - others.clamp_min(TINY).log()
 
-# %% ../../nbs/inference/likelihoods.ipynb #825bf8ca
+# %% ../../nbs/inference/likelihoods.ipynb #8813c41f
 class Bernoulli(Likelihood):
     def mean(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
     def loss(self, logits: Tensor, targets: Tensor) -> tuple[float, Tensor]:
-        loss = F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
-        return float(loss), logits.clamp_min(-30).sigmoid_().sub_(targets)
+        known, targets = ~targets.isnan(), targets.nan_to_num()
+        loss = F.binary_cross_entropy_with_logits(logits, targets, known, reduction="sum")
+        return float(loss), logits.clamp_min(-30).sigmoid_().sub_(targets).mul_(known)
 
     def surprise(self, mean: Tensor, targets: Tensor) -> Tensor:
-        return -torch.where(targets > 0, mean, 1 - mean).clamp_min(1e-7).log().sum(1)
+        probs = torch.where(targets > 0, mean, 1 - mean).where(~targets.isnan(), 1.0)
+        return -probs.clamp_min(1e-7).log().sum(1)
+
+    def as_numbers(self, targets: Tensor) -> Tensor:
+        """An unknown tag is given its mean."""
+        return targets.where(~targets.isnan(), targets.nanmean(0).nan_to_num())
 
     def rough_nll(self, guesses: Tensor, sharpness: Tensor, numbers: Tensor) -> Tensor:
         smoothed = numbers.lerp(torch.tensor(0.5), 1 / (len(numbers) + 1))
@@ -135,16 +141,17 @@ class Bernoulli(Likelihood):
         return mean * numbers.shape[1]
 
     def strata(self, targets: Array) -> Indices:
-        counts = np.where(targets > 0, targets.sum(0), np.inf)
-        rarest = np.where(targets.any(1), counts.argmin(1) + 1, 0)
+        counts = np.where(has := targets > 0, has.sum(0), np.inf)
+        rarest = np.where(has.any(1), counts.argmin(1) + 1, 0)
         return np.where(np.bincount(rarest)[rarest] > 1, rarest, 0)  # or none could be held out
 
     def first_bias(self, targets: Tensor) -> Tensor:
-        return ((targets.sum(0) + 0.5) / (len(targets) + 1)).logit()
+        return ((targets.nansum(0) + 0.5) / ((~targets.isnan()).sum(0) + 1)).logit()
 
     def temperature(self, mean: Array, targets: Array, cautious: bool) -> float:
-        both = np.stack([1 - mean.ravel(), mean.ravel()], 1).clip(1e-7)
-        return fit_temperature(both, targets.ravel().astype(np.int64), cautious)
+        known = ~np.isnan(targets)
+        both = np.stack([1 - mean[known], mean[known]], 1).clip(1e-7)
+        return fit_temperature(both, targets[known].astype(np.int64), cautious)
 
     def tempered(self, mean: Tensor, temperature: float) -> Tensor:
         return (mean.logit(1e-7) / temperature).sigmoid()

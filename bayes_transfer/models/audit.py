@@ -5,21 +5,26 @@
 # %% auto #0
 __all__ = ['audit']
 
-# %% ../../nbs/models/audit.ipynb #a668b84d
+# %% ../../nbs/models/audit.ipynb #39c3391b
 from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
 from ..default.opinions import opinions
 from ..default.stock import Stock
 
-# %% ../../nbs/models/audit.ipynb #81a6664c
-def audit(stock: Stock, classes: Sequence[str]) -> pd.DataFrame:
-    labels, said = [classes[i] for i in stock.targets], opinions(stock, classes)
+# %% ../../nbs/models/audit.ipynb #b8f14305
+def audit(stock: Stock, classes: Sequence[Any]) -> pd.DataFrame:
+    """Each training image's label, and what the other images say of it."""
+    named = {str(label): label for label in classes}
+    labels, said = [classes[i] for i in stock.targets], opinions(stock, list(named))
     columns = {
         "path": stock.names,
         "label": labels,
-        "suggested": [max(each, key=each.__getitem__) for each in said],
-        "probability": [each.get(label, 0.0) for each, label in zip(said, labels, strict=True)],
+        "suggested": [named.get(top := max(each, key=each.__getitem__), top) for each in said],
+        "probability": [
+            each.get(str(label), 0.0) for each, label in zip(said, labels, strict=True)
+        ],
     }
     return pd.DataFrame(columns).sort_values("probability", kind="stable", ignore_index=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cluster_table', 'cluster_pictures', 'plot_clusters']
 
-# %% ../../nbs/models/clusters.ipynb #fa3d62e2
+# %% ../../nbs/models/clusters.ipynb #06289e03
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from ..data.pictures import Picture
+from ..data.images import Picture
 from ..default.stock import Stock
 from ..fitters.fitter import Fit
 from .training_files import still_there

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Evidence', 'evidence', 'nearest']
 
-# %% ../../nbs/models/evidence.ipynb #fdc653ac
+# %% ../../nbs/models/evidence.ipynb #9a6a1410
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..data.pictures import Picture, Pixels
+from ..data.images import Picture, Pixels
 from ..fitters.fitter import Fit
 from ..networks.layers import Layered, shrunk
 from ..networks.pixel_net import PixelNet

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEIGHBOURS', 'heated', 'explanation', 'by_hiding']
 
-# %% ../../nbs/models/explanation.ipynb #4e95147c
+# %% ../../nbs/models/explanation.ipynb #4e4d46cc
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,13 @@ from PIL import Image
 
 from ..basics.canvas import Shown
 from ..basics.checks import listing
-from ..data.pictures import Picture, Pixels
+from ..data.images import Picture, Pixels
 from ..fitters.fitter import Fit
 from .evidence import Evidence, evidence, nearest
 from .training_files import still_there
 from ..storage.files import legible
 
-# %% ../../nbs/models/explanation.ipynb #e9118728
+# %% ../../nbs/models/explanation.ipynb #8892ae4e
 NEIGHBOURS = 5
 
 
@@ -51,7 +51,7 @@ def _label(fit: Fit, target: Any) -> str:
         return fit.classes[int(target)]
     if fit.task.unit:
         return f"{target[0]:g}"
-    return listing([fit.classes[i] for i in np.flatnonzero(target)], 2)
+    return listing([fit.classes[i] for i in np.flatnonzero(target > 0)], 2)
 
 
 def explanation(fit: Fit, picture: Picture, panels: dict[str, Any]) -> Figure:

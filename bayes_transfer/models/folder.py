@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['INDEX', 'is_model_file', 'model_folder', 'without_local_paths', 'write_model', 'read_index', 'holds', 'read_model']
 
-# %% ../../nbs/models/folder.ipynb #abc41d26
+# %% ../../nbs/models/folder.ipynb #5f435fee
 import hashlib
 import json
 import os
@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from ..basics.seeds import seeded
 from ..data.copies import WHOLE
-from ..data.deep import Decoding
 from ..data.groups import plain_name
 from ..data.masks import Reading
 from ..data.seen import SeenImages, Use
+from ..data.windows import Decoding
 from ..default import stock
 from ..default.stock import Stock
 from ..fitters.fitter import Fit
@@ -137,7 +137,7 @@ def write_model(path: PathLike, fit: Fit, features: bool = True) -> None:
         if _PART.fullmatch(old.name) and old.name not in (*names, *others.values()):
             old.unlink()
 
-# %% ../../nbs/models/folder.ipynb #a99f2908
+# %% ../../nbs/models/folder.ipynb #dc0f3560
 def read_index(folder: Path) -> dict[str, Any]:
     if not (folder / INDEX).is_file():
         raise FileNotFoundError(
@@ -215,7 +215,7 @@ def read_model(folder: Path, device: Any, module: nn.Module | None) -> Fit:
         backbone, spread = rebuild(index["backbone"], module), _posterior(folder, index)
         seen, kept = _images(folder, index)
         reading = Reading.restored(classes, extras["reading"]) if "reading" in extras else None
-        decoding = Decoding.of(**extras.get("decoding", {}))
+        decoding = Decoding.restored(extras.get("decoding", {}))
         with seeded("blank"):
             blank = task.network(backbone, recipe, len(classes), extras)
     except (KeyError, TypeError) as error:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scored', 'to_score', 'to_calibrate', 'watched']
 
-# %% ../../nbs/models/held_out.ipynb #bec0faac
+# %% ../../nbs/models/held_out.ipynb #5aa51c0e
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,12 +18,12 @@ from PIL import Image
 from ..basics.checks import listing
 from ..basics.splits import Indices
 from ..data.copies import Fingerprints, Hashes, fingerprint
-from ..data.pictures import Picture
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..data.seen import Overlap
-from ..data.sets import ImageSet
 from ..inference.calibration import FEWEST_TO_CALIBRATE
 
-# %% ../../nbs/models/held_out.ipynb #e37a6cf2
+# %% ../../nbs/models/held_out.ipynb #9d0458de
 def _finding(overlap: Overlap) -> str:
     """Which images are not new, without their names. It is empty if all are."""
     kinds = {
@@ -35,14 +35,14 @@ def _finding(overlap: Overlap) -> str:
     )
 
 
-def _examples(images: ImageSet, overlap: Overlap) -> str:
+def _examples(images: ImageDataset, overlap: Overlap) -> str:
     return listing(images.subset(np.flatnonzero(overlap.trained_on | overlap.same_group)).names, 3)
 
 
 class Scored(NamedTuple):
     """The images to score, and what must be said of them."""
 
-    images: ImageSet
+    images: ImageDataset
     left_out: int = 0
     training: bool = False  # whether these are training scores
     caveat: str = ""
@@ -54,7 +54,7 @@ class Scored(NamedTuple):
         return {name: value for name, value in marks.items() if value}
 
 
-def to_score(images: ImageSet, overlap: Overlap) -> Scored:
+def to_score(images: ImageDataset, overlap: Overlap) -> Scored:
     """The new images, or all of them if none is new. It warns of any that are not."""
     new, scored = np.flatnonzero(~overlap.trained_on & ~overlap.same_group), Scored(images)
     finding = _finding(overlap)
@@ -73,7 +73,7 @@ def to_score(images: ImageSet, overlap: Overlap) -> Scored:
     return scored
 
 
-def to_calibrate(images: ImageSet, overlap: Overlap) -> Indices:
+def to_calibrate(images: ImageDataset, overlap: Overlap) -> Indices:
     """The rows of the new images. It refuses too few, and warns of any that are left out."""
     new = np.flatnonzero(~overlap.trained_on & ~overlap.same_group)
     finding = _finding(overlap) and f"{_finding(overlap)} ({_examples(images, overlap)}). "
@@ -88,7 +88,7 @@ def to_calibrate(images: ImageSet, overlap: Overlap) -> Indices:
         )
     return new
 
-# %% ../../nbs/models/held_out.ipynb #510032e5
+# %% ../../nbs/models/held_out.ipynb #209a14a3
 @dataclass(frozen=True, eq=False)
 class _Watched(Picture):
     note: Callable[[tuple[str, Hashes]], None] = print
@@ -98,7 +98,7 @@ class _Watched(Picture):
         return image
 
 
-def watched(images: ImageSet) -> tuple[ImageSet, Callable[[], Fingerprints]]:
+def watched(images: ImageDataset) -> tuple[ImageDataset, Callable[[], Fingerprints]]:
     """The images, and a function that gives their fingerprints once each has been opened."""
     found = dict[int, tuple[str, Hashes]]()
     pictures = [

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model']
 
-# %% ../../nbs/models/model.ipynb #85c545a9
+# %% ../../nbs/models/model.ipynb #6be35fc9
 import copy
 import warnings
 from abc import ABC, abstractmethod
@@ -19,13 +19,13 @@ import pandas as pd
 
 from ..basics.checks import flag, one_of, whole
 from ..basics.progress import log
-from ..data.columns import TableOptions, matching
 from ..data.copies import Fingerprints
+from ..data.dataset import ImageDataset
 from ..data.groups import group_names
+from ..data.images import Picture
 from ..data.named import open_with
-from ..data.pictures import Picture
+from ..data.options import ReadOptions, matching
 from ..data.seen import SeenImages, Use
-from ..data.sets import ImageSet
 from ..default.head_prior import HeadPrior
 from ..default.stock import Stock
 from ..fitters.by_update import Update
@@ -43,55 +43,63 @@ from ..prior import GaussianPrior
 from ..shipping.export import export
 from ..storage.files import PathLike, legible, writable_folder
 from ..tasks.examples import summary
+from ..tasks.numbers import still_holding
 from ..training.records import Record
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #1fec74da
+# %% ../../nbs/models/model.ipynb #7b158463
 class Model(ABC):
     """`record` says what the model was fitted on and what was chosen."""
 
     task: ClassVar[str]
-    classes: list[str]
+    classes: list[Any]  # names, or integers if the labels were
     record: Record
     _update: ClassVar[type[Update]] = Update
 
     def __init__(self, fit: Fit) -> None:
-        self.classes, self.record, self._fit = fit.classes, fit.record, fit
-        self._tables = TableOptions(remembered=fit.record["data"].get("table", {}))
+        self.classes, self.record, self._fit = fit.labels, fit.record, fit
+        self._tables = ReadOptions(remembered=fit.record["data"].get("table", {}))
         self._origins: dict[str, str] = {}  # the folders that it came from, and their state then
 
-    def _images(self, data: Any) -> ImageSet:
+    @property
+    def _names(self) -> list[str]:
+        """The classes as text, by which they are matched and stored."""
+        return list(map(str, self.classes))
+
+    def _images(self, data: Any) -> ImageDataset:
         """To predict on."""
         return open_with(self._tables, data)
 
-    def _as_trained(self, images: ImageSet, skip_unreadable: bool = False) -> ImageSet:
+    def _as_trained(self, images: ImageDataset, skip_unreadable: bool = False) -> ImageDataset:
         """Read with the window and the channels of the training images."""
-        images = images.decoded_by(self._fit.decoding)
+        images = images.decoded_like(self._fit.decoding)
         return images.subset(images.check_readable(True)) if skip_unreadable else images
 
-    def _options(self, groups: Any = None) -> TableOptions:
+    def _options(self, groups: Any = None) -> ReadOptions:
         """For a labelled table, whose column of groups is not the labels."""
         return replace(
             self._tables, group=groups if isinstance(groups, str) else self.record.get("groups")
         )
 
-    def _opened(self, data: Any, split: str, groups: Any = None) -> ImageSet:
+    def _opened(self, data: Any, split: str, groups: Any = None) -> ImageDataset:
         task, reading = self._fit.task, self._fit.reading
         return self._as_trained(
-            task.open_like(data, split, self.classes, reading, self._options(groups))
+            task.open_like(data, split, self._names, reading, self._options(groups))
         )
 
-    def _labelled(self, data: Any, split: str = "test", skip_unreadable: bool = False) -> ImageSet:
+    def _labelled(
+        self, data: Any, split: str = "test", skip_unreadable: bool = False
+    ) -> ImageDataset:
         images = self._opened(data, split)
         return images.subset(self._fit.task.usable(images, skip_unreadable))
 
-    def _outputs(self, images: ImageSet, false_alarms: float = 0.05) -> Outputs:
+    def _outputs(self, images: ImageDataset, false_alarms: float = 0.05) -> Outputs:
         fit = self._fit
         return outputs(fit.predictor, fit.recipe, len(self.classes), images, false_alarms)
 
-    def _groups(self, images: ImageSet, groups: Any) -> list[str]:
+    def _groups(self, images: ImageDataset, groups: Any) -> list[str]:
         """The images' groups: as given, or from the column that named the training images'."""
         heading, cells = self.record.get("groups"), images.cells
         if groups is not None:
@@ -102,7 +110,7 @@ class Model(ABC):
 
     def _grouped(
         self, data: Any, split: str, groups: Any, skip_unreadable: bool = False, check: bool = True
-    ) -> tuple[ImageSet, list[str]]:
+    ) -> tuple[ImageDataset, list[str]]:
         """Labelled images and their groups. Without `check` or skipping, none is decoded."""
         images = self._opened(data, split, groups)
         names, rows = self._groups(images, groups), np.arange(len(images))
@@ -125,7 +133,7 @@ class Model(ABC):
         scored = to_score(images, self._fit.seen.overlap(images.pictures, names, fingerprints()))
         return (self._scores(scored.images) if scored.left_out else scores) | scored.marks
 
-    def _held_out(self, data: Any, groups: Any) -> tuple[ImageSet, SeenImages]:
+    def _held_out(self, data: Any, groups: Any) -> tuple[ImageDataset, SeenImages]:
         """The images that are fit to calibrate on, and the record of them."""
         images, names = self._grouped(data, "val", groups)
         found = Fingerprints.of(images.pictures)
@@ -139,6 +147,10 @@ class Model(ABC):
         fitted = fit.task.calibration(found.uncalibrated, images.targets, variance, False)
         self.record = copy.copy(self.record)
         self.record["calibrated_on"] = len(images)
+        if bounds := self.record["data"].get("bounds"):
+            self.record["data"] = self.record["data"] | {
+                "bounds": still_holding(bounds, images.targets)
+            }
         predictor, seen = fit.predictor.calibrated(fitted), fit.seen.training() + used
         self._fit = fit._replace(predictor=predictor, seen=seen, record=self.record)
 
@@ -153,7 +165,7 @@ class Model(ABC):
         return path
 
     @abstractmethod
-    def _scores(self, images: ImageSet) -> dict[str, Any]:
+    def _scores(self, images: ImageDataset) -> dict[str, Any]:
         """The scores of all these images, whether or not the model has seen them."""
 
     @abstractmethod
@@ -161,7 +173,7 @@ class Model(ABC):
         self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
     ) -> dict[str, Any]: ...
 
-    def _tested(self, images: ImageSet) -> dict[str, Any]:
+    def _tested(self, images: ImageDataset) -> dict[str, Any]:
         """What an experiment records."""
         return {"test": self._scores(images)}
 
@@ -177,22 +189,20 @@ class Model(ABC):
             )
         return self._fit.stock
 
-    def _more(self, data: Any, options: TableOptions) -> ImageSet:
+    def _more(self, data: Any, options: ReadOptions) -> ImageDataset:
         task, reading = self._fit.task, self._fit.reading
-        images = task.open_like(data, "train", self.classes, reading, options, more=True)
+        images = task.open_like(data, "train", self._names, reading, options, more=True)
         if task.has_validation(data, options):
             held = task.open_like(data, "val", images.classes, images.reading, options, more=True)
             images = task.open_like(data, "train", held.classes, held.reading, options) + held
         log.info(summary(task, images))
         return self._as_trained(images)
 
-    def _updated(
-        self, data: Any, groups: Any, options: TableOptions, skip_unreadable: bool
-    ) -> Self:
+    def _updated(self, data: Any, groups: Any, options: ReadOptions, skip_unreadable: bool) -> Self:
         stock = self._stock("update")
         paths = {legible(name).strip(): name for name in stock.names}
         images = self._more(data, replace(options, paths=paths))
-        fit, names = self._fit._replace(classes=self.classes), self._groups(images, groups)
+        fit, names = self._fit._replace(classes=self._names), self._groups(images, groups)
         model = type(self)(self._update(fit, stock, images, names, skip_unreadable).run())
         if isinstance(groups, str):
             model.record["groups"] = groups
@@ -206,6 +216,10 @@ class Model(ABC):
         groups: Any = None,
         columns: Mapping[str, Any] | None = None,
         encoding: str | None = None,
+        decimal: str | None = None,
+        tag_separator: str | None = None,
+        unannotated: str | None = None,
+        orientation: str | None = None,
         skip_unreadable: bool = False,
         out: PathLike | None = None,
         overwrite: bool = False,
@@ -219,7 +233,15 @@ class Model(ABC):
         """
         flag("overwrite", overwrite)
         folder = model_folder(out) if out else None
-        options = replace(self._options(groups), columns=columns, encoding=encoding)
+        options = replace(
+            self._options(groups),
+            columns=columns,
+            encoding=encoding,
+            decimal=decimal,
+            tag_separator=tag_separator,
+            unannotated=unannotated,
+            orientation=orientation,
+        )
         model = self._updated(data, groups, options, skip_unreadable)
         if folder:
             model._save_update(folder, True, overwrite)
@@ -246,7 +268,7 @@ class Model(ABC):
         backbone if that was adapted. It has no image and no row for an image, which is no guarantee
         of privacy. For a model that ran chains, it is a Gaussian over the backbone's weights.
         """
-        return prior_of(self._fit._replace(classes=self.classes))
+        return prior_of(self._fit._replace(classes=self._names))
 
     def _one(self, image: Any) -> Picture:
         if len(images := self._as_trained(self._images(image))) != 1:
@@ -255,7 +277,7 @@ class Model(ABC):
             )
         return images.pictures[0]
 
-    def explain(self, image: Any, of: str | None = None) -> "Figure":
+    def explain(self, image: Any, of: str | int | None = None) -> "Figure":
         """Draw where the evidence lies in one image, and the training images most like it.
 
         of: the class or tag to explain; by default the likeliest.
@@ -263,9 +285,9 @@ class Model(ABC):
         from bayes_transfer.models.explanation import by_hiding  # matplotlib loads only here
 
         if of is not None:
-            one_of("class", of, self.classes)
-        output = None if of is None else self.classes.index(of)
-        return by_hiding(self._fit._replace(classes=self.classes), self._one(image), output)
+            one_of("class", str(of), self._names)
+        output = None if of is None else self._names.index(str(of))
+        return by_hiding(self._fit._replace(classes=self._names), self._one(image), output)
 
     def export(
         self, path: PathLike, *, precision: str = "float32", data: Any = None
@@ -285,9 +307,9 @@ class Model(ABC):
                 f"{path} is a folder. Give the name of a file, such as model.onnx."
             )
         self._check_output(path, data)
-        fit, most = self._fit._replace(classes=self.classes), 8 if precision == "float32" else 100
+        fit, most = self._fit._replace(classes=self._names), 8 if precision == "float32" else 100
         images = (
-            ImageSet("training", some_still_there(fit, most))
+            ImageDataset("training", some_still_there(fit, most))
             if data is None
             else self._labelled(data)
         )
@@ -311,7 +333,7 @@ class Model(ABC):
                 "its training images. Update it or fit it again before you share it.",
                 stacklevel=3,
             )
-        write_model(folder, self._fit._replace(classes=self.classes, record=record), features)
+        write_model(folder, self._fit._replace(classes=self._names, record=record), features)
         self._origins |= replacing.origin(folder)
 
     def _save_update(self, folder: Path, features: bool, overwrite: bool) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Predictions', 'Outputs', 'outputs', 'variances_of', 'predict_classes']
 
-# %% ../../nbs/models/predictions.ipynb #0e9f353e
+# %% ../../nbs/models/predictions.ipynb #7d9597aa
 import math
 import warnings
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ import torch
 
 from ..basics.checks import listing, number
 from ..basics.progress import track
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
 from ..inference.calibration import Calibration, mass_above
 from .costs import cost_table
 from .unfamiliar import Found, Variances
@@ -25,12 +25,12 @@ from ..networks.predictor import Predictor
 from ..recipes.recipe import Recipe
 from ..uncertainty import Array, entropy
 
-# %% ../../nbs/models/predictions.ipynb #82a9b191
+# %% ../../nbs/models/predictions.ipynb #75254fe1
 @dataclass(frozen=True, eq=False)
 class Predictions(Found):
     """A row for each of `paths`, and a column of `probs` for each of `classes`."""
 
-    classes: list[str]
+    classes: list[Any]
     paths: list[str] = field(repr=False)
     probs: Array = field(repr=False)
     _averaged: Array = field(repr=False)  # before calibration
@@ -41,11 +41,11 @@ class Predictions(Found):
         return len(self.paths)
 
     @property
-    def labels(self) -> list[str]:
+    def labels(self) -> list[Any]:
         """The most probable class of each image."""
         return [self.classes[i] for i in self._averaged.argmax(1)]
 
-    def sets(self, coverage: float = 0.9, per_class: bool = False) -> list[set[str]]:
+    def sets(self, coverage: float = 0.9, per_class: bool = False) -> list[set[Any]]:
         """Sets of classes that hold the true one for this share of images, on average.
 
         With `per_class` that holds for each class's images, however rare, and sets are larger.
@@ -75,15 +75,17 @@ class Predictions(Found):
             )
         return least
 
-    def decide(self, costs: Any) -> list[str]:
+    def decide(self, costs: Any) -> list[Any]:
         """The answer of least expected cost for each image.
 
         costs: the cost of missing a class, as in `{"malignant": 10}`, where the others cost 1. Or a
             table, with a row for each true class and a column for each answer: a DataFrame, a
             dict of dicts, or an array in the order of `classes`.
         """
-        table = cost_table(costs, self.classes)
-        return list(table.columns[(self.probs @ table.to_numpy(float)).argmin(1)])
+        named = {str(label): label for label in self.classes}
+        table = cost_table(costs, list(named))
+        answers = table.columns[(self.probs @ table.to_numpy(float)).argmin(1)]
+        return [named.get(answer, answer) for answer in answers]
 
     def to_frame(self) -> pd.DataFrame:
         """Entropies are in nats: `entropy` is `expected_entropy` plus `mutual_information`."""
@@ -103,7 +105,7 @@ class Predictions(Found):
         )
         return pd.concat([pd.DataFrame(columns), by_class], axis=1)
 
-# %% ../../nbs/models/predictions.ipynb #58f54e22
+# %% ../../nbs/models/predictions.ipynb #9c5382bf
 class Outputs(NamedTuple):
     """The predictor's, for all the images."""
 
@@ -114,7 +116,11 @@ class Outputs(NamedTuple):
 
 
 def outputs(
-    predictor: Predictor, recipe: Recipe, width: int, images: ImageSet, false_alarms: float = 0.05
+    predictor: Predictor,
+    recipe: Recipe,
+    width: int,
+    images: ImageDataset,
+    false_alarms: float = 0.05,
 ) -> Outputs:
     found = [
         *np.empty((2, len(images), width), np.float32),
@@ -141,8 +147,8 @@ def variances_of(predictor: Predictor, found: Array, false_alarms: float) -> Var
 def predict_classes(
     predictor: Predictor,
     recipe: Recipe,
-    classes: list[str],
-    images: ImageSet,
+    classes: list[Any],
+    images: ImageDataset,
     false_alarms: float = 0.05,
 ) -> Predictions:
     probs, averaged, entropies, variances = outputs(

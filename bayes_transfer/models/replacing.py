@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['Index', 'saving', 'model_in', 'origin', 'check_fit', 'check_save', 'check_update', 'check_output']
 
-# %% ../../nbs/models/replacing.ipynb #5757a63b
+# %% ../../nbs/models/replacing.ipynb #7bb716cd
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from ..data import walking
+from ..data.dataset import ImageDataset, folded
+from ..data.files import SPLITS, is_image
 from ..data.folders import TABLE_NAMES
-from ..data.sets import ImageSet, folded
 from .folder import is_model_file, read_index
 from ..storage.files import Damaged, PathLike, digest
 from ..storage.work import locked
 
-# %% ../../nbs/models/replacing.ipynb #329e29d4
+# %% ../../nbs/models/replacing.ipynb #fb5114af
 Index = Mapping[str, Any]  # the content of a `model.json`
 
 
@@ -68,7 +68,7 @@ def _refusal(folder: Path, history: str, remedy: str = "Choose another folder") 
     )
 
 
-def check_fit(folder: Path, images: ImageSet) -> None:
+def check_fit(folder: Path, images: ImageDataset) -> None:
     """Refuse to put a fit to these images in the place of a model that it could not make again."""
     if (index := model_in(folder)) is None:
         return
@@ -100,11 +100,11 @@ def check_update(folder: Path, origins: Mapping[str, str], fingerprint: str) -> 
         check_save(folder, origins)
         raise _refusal(folder, "made from other images or labels")
 
-# %% ../../nbs/models/replacing.ipynb #ae1c8f48
+# %% ../../nbs/models/replacing.ipynb #76d6f284
 def _paths(inputs: Iterable[Any]) -> Iterator[Path]:
     """The files and folders that some arguments name."""
     for each in inputs:
-        if isinstance(each, ImageSet):
+        if isinstance(each, ImageDataset):
             files = (p.source for p in each.pictures if isinstance(p.source, Path))
             yield from (*files, *(mask.path for mask in each.masks or ()))
         elif isinstance(each, list | tuple):
@@ -115,8 +115,8 @@ def _paths(inputs: Iterable[Any]) -> Iterator[Path]:
 
 def _is_data(file: Path) -> bool:
     """Whether a reader of its folder would take it for an image or for labels."""
-    of_labels = folded(file.stem) in (*TABLE_NAMES, "classes", *walking.SPLITS)
-    return walking.is_image(str(file)) or of_labels
+    of_labels = folded(file.stem) in (*TABLE_NAMES, "classes", *SPLITS)
+    return is_image(str(file)) or of_labels
 
 
 def check_output(output: PathLike, *inputs: Any) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WIDEST', 'Glimpse', 'suggest']
 
-# %% ../../nbs/models/suggest.ipynb #89d3fe74
+# %% ../../nbs/models/suggest.ipynb #76dc1b42
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from ..basics.checks import whole
 from ..basics.progress import log, track
+from ..data.dataset import ImageDataset
+from ..data.mask_sets import locate_images
 from ..data.named import open_images
-from ..data.named_masks import locate_images
-from ..data.sets import ImageSet
 from ..fitters.fitter import Fit
 from ..inference.picking import pick
 from .model import Model
@@ -32,13 +32,15 @@ from ..networks.mask_maps import pieces
 from ..recipes.recipe import Recipe
 from ..storage.files import PathLike
 
-# %% ../../nbs/models/suggest.ipynb #ae9e1b61
+# %% ../../nbs/models/suggest.ipynb #63a71e0c
 class Glimpse(NamedTuple):
     features: Tensor
     weights: Tensor
 
 
-def _by_backbone(images: ImageSet, backbone: Backbone, size: int, device: Any) -> Iterator[Glimpse]:
+def _by_backbone(
+    images: ImageDataset, backbone: Backbone, size: int, device: Any
+) -> Iterator[Glimpse]:
     """A large pool gets one view."""
     backbone.width(size)  # names the remedy if it cannot take this size
     (machine := hardware.choose(device)).place(reader := Reader(backbone, staged=False).eval())
@@ -49,7 +51,7 @@ def _by_backbone(images: ImageSet, backbone: Backbone, size: int, device: Any) -
         yield Glimpse(last, torch.ones(len(last)))
 
 
-def _by_segmenter(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
+def _by_segmenter(images: ImageDataset, fit: Fit) -> Iterator[Glimpse]:
     """An image weighs as much as its pixels' mean doubt. DeepLab gives no features of the whole."""
     if fit.predictor.spread is None:
         raise ValueError(f"suggest with a segmenter {NO_POSTERIOR} Or leave model= out.")
@@ -61,7 +63,7 @@ def _by_segmenter(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
         yield Glimpse(piece.last, torch.cat(doubts).mean()[None])
 
 
-def _by_model(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
+def _by_model(images: ImageDataset, fit: Fit) -> Iterator[Glimpse]:
     predictor, net = fit.predictor, fit.predictor.samples[0]
     for pixels in net.views(images.pictures, fit.recipe):
         pixels = pixels.to(predictor.hardware.device)
@@ -75,7 +77,7 @@ def _by_model(images: ImageSet, fit: Fit) -> Iterator[Glimpse]:
             found = predictor(pixels)
         yield Glimpse(blocks["last"], fit.task.likelihood.doubt(found.probs.cpu()).square())
 
-# %% ../../nbs/models/suggest.ipynb #55c2dfb5
+# %% ../../nbs/models/suggest.ipynb #878c03b6
 WIDEST = 1024
 
 
@@ -90,10 +92,10 @@ def _narrowed(features: Tensor) -> Tensor:
     return features if features.shape[1] <= WIDEST else features @ _projection(features.shape[1])
 
 
-def _pool(data: Any, model: Model | None, skip_unreadable: bool) -> ImageSet:
+def _pool(data: Any, model: Model | None, skip_unreadable: bool) -> ImageDataset:
     if model is None:
         images = open_images(locate_images(data))
-        images = images.decoded_by(images.choose_decoding(None))
+        images = images.decoded_by(images.choose_decoding())
         return images.subset(images.check_readable(skip_unreadable))
     images = model._as_trained(model._images(data))
     images = images.subset(images.check_readable(skip_unreadable))

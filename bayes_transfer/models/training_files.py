@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['still_there', 'some_still_there']
 
-# %% ../../nbs/models/training_files.ipynb #970fd993
+# %% ../../nbs/models/training_files.ipynb #8aa556f9
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from ..basics.seeds import generator
 from ..data.copies import image_id
-from ..data.pictures import Picture
+from ..data.images import Picture
 from ..fitters.fitter import Fit
 
 # %% ../../nbs/models/training_files.ipynb #07da2ae3

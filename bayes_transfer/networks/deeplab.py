@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STRIDE', 'ENCODERS', 'RATES', 'TILE', 'MARGIN', 'DeepLab', 'deeplab', 'Tile', 'tiles_of', 'tile_probs']
 
-# %% ../../nbs/networks/deeplab.ipynb #edf4322c
+# %% ../../nbs/networks/deeplab.ipynb #ddea848f
 from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple
@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..basics.checks import library
-from ..data.batches import as_tensor
-from ..data.pictures import Picture
+from ..data.images import Picture
+from ..data.loader import as_tensor
 from .backbones import Backbone
 from .network import Network
 from .predictor import Predictor

@@ -6,7 +6,7 @@
 __all__ = ['STAGES', 'PLAIN', 'View', 'views_for', 'kept_side', 'shrunk', 'view_batches', 'stages_of', 'first_stages', 'rooted',
            'over_views', 'Reader', 'has_stages', 'Layout', 'Layered']
 
-# %% ../../nbs/networks/layers.ipynb #5c688add
+# %% ../../nbs/networks/layers.ipynb #a4f424e2
 import copy
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,8 +20,8 @@ from timm.models import ResNet, VisionTransformer
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.batches import as_tensor, in_threads
-from ..data.pictures import Picture, Pixels
+from ..data.images import Picture, Pixels
+from ..data.loader import as_tensor, in_threads
 from ..inference.laplace import with_bias
 from .backbones import Backbone
 from .network import Network

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Piece', 'pieces', 'Whole', 'whole_masks']
 
-# %% ../../nbs/networks/mask_maps.ipynb #a465ae36
+# %% ../../nbs/networks/mask_maps.ipynb #8cf3872a
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..basics.progress import track
-from ..data.pictures import Picture
+from ..data.images import Picture
 from .deeplab import Tile, tile_probs, tiles_of
 from .hardware import Hardware
 from .pixel_net import PixelNet, Scene, at, mesh

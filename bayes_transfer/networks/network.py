@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Spec', 'Network']
 
-# %% ../../nbs/networks/network.ipynb #7b4e065a
+# %% ../../nbs/networks/network.ipynb #8b35b9b6
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import centre_batches
-from ..data.pictures import Picture
+from ..data.images import Picture
+from ..data.loader import centre_batches
 from ..recipes.recipe import Recipe
 
 # %% ../../nbs/networks/network.ipynb #fb22a2bb

@@ -6,7 +6,7 @@
 __all__ = ['FINE_STAGES', 'MARGIN', 'with_maps', 'first_layers', 'resized', 'extent_of', 'at', 'mesh', 'Window', 'Scene',
            'coarse_at', 'PixelReader', 'PixelLayout', 'PixelNet']
 
-# %% ../../nbs/networks/pixel_net.ipynb #0370089d
+# %% ../../nbs/networks/pixel_net.ipynb #063ee096
 import copy
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.batches import as_tensor
+from ..data.loader import as_tensor
 from .backbones import Backbone, create, rebuild
 from .hardware import Hardware
 from .layers import rooted, stages_of

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['entropy', 'Averaged', 'read_samples', 'Predictor']
 
-# %% ../../nbs/networks/predictor.ipynb #beb6ab5a
+# %% ../../nbs/networks/predictor.ipynb #66deecb2
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ..data.pictures import Picture
+from ..data.images import Picture
 from ..inference.calibration import UNCALIBRATED, Calibration
 from ..inference.laplace import Spread
 from ..inference.likelihoods import SOFTMAX, Likelihood

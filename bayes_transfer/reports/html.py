@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEMPLATE', 'Rows', 'SHOWN', 'Table', 'Gallery', 'Content', 'embedded', 'gallery', 'unfamiliar_gallery', 'render']
 
-# %% ../../nbs/reports/html.ipynb #2ada6e4b
+# %% ../../nbs/reports/html.ipynb #a44abab3
 import base64
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import BytesIO
@@ -17,7 +17,7 @@ from jinja2 import Environment
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
 from ..models.unfamiliar import Found
 from ..storage.files import legible
 from ..uncertainty import Array
@@ -88,10 +88,10 @@ def embedded(picture: Figure | Array) -> str:
         Image.fromarray(picture).save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-# %% ../../nbs/reports/html.ipynb #b548e9fc
+# %% ../../nbs/reports/html.ipynb #be491cea
 def gallery(
     title: str,
-    images: ImageSet,
+    images: ImageDataset,
     rows: Iterable[int],
     caption: Callable[[int], list[str]],
     note: str = "",
@@ -104,7 +104,7 @@ def gallery(
 
 
 def unfamiliar_gallery(
-    images: ImageSet, found: Found, title: str = "Unfamiliar images"
+    images: ImageDataset, found: Found, title: str = "Unfamiliar images"
 ) -> list[Gallery]:
     """Or none, for a model that cannot tell."""
     if not (columns := found._unfamiliar_columns()):
@@ -118,7 +118,7 @@ def unfamiliar_gallery(
     return [gallery(title, images, rows, lambda row: [f"scores {score[row]:.1f}"], note)]
 
 
-def render(model: str, images: ImageSet, content: Content, caveat: str = "") -> str:
+def render(model: str, images: ImageDataset, content: Content, caveat: str = "") -> str:
     """The page. `caveat` stands above all else."""
     about = {"model": model, "name": Path(images.name).name, "count": len(images), "caveat": caveat}
     drawn = [

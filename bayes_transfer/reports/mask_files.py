@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['overlay', 'shaded', 'explained', 'write_masks']
 
-# %% ../../nbs/reports/mask_files.ipynb #f8535d5a
+# %% ../../nbs/reports/mask_files.ipynb #34e9ef45
 import math
 import os
 from collections.abc import Sequence
@@ -19,15 +19,15 @@ from PIL import Image
 
 from ..basics.checks import listing
 from ..basics.progress import track
-from ..data.pictures import Picture
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..fitters.fitter import Fit
 from ..models.explanation import explanation
 from .pictures import class_colours
 from ..storage.files import as_csv, atomic, legible, write_text
 from ..uncertainty import Array
 
-# %% ../../nbs/reports/mask_files.ipynb #93c7085d
+# %% ../../nbs/reports/mask_files.ipynb #c022dcf3
 def overlay(image: Image.Image, mask: Array, classes: Sequence[str]) -> Image.Image:
     clear = classes[0].casefold() in ("background", "0")
     tint = Image.fromarray((255 * class_colours()).astype(np.uint8)[mask])
@@ -51,7 +51,7 @@ def _files(name: Path) -> tuple[str, str, str]:
     return f"{name}.png", f"uncertainty/{name}.png", f"overlays/{name}.jpg"
 
 
-def _check_folder(folder: Path, names: Sequence[Path], images: ImageSet, classes: str) -> None:
+def _check_folder(folder: Path, names: Sequence[Path], images: ImageDataset, classes: str) -> None:
     """Refuse a folder in which something of the user's would be replaced."""
     inputs = {os.path.realpath(name) for name in images.names}
     lost = [
@@ -78,7 +78,7 @@ def _check_folder(folder: Path, names: Sequence[Path], images: ImageSet, classes
         )
 
 
-def write_masks(model: Any, images: ImageSet, folder: Path, false_alarms: float = 0.05) -> None:
+def write_masks(model: Any, images: ImageDataset, folder: Path, false_alarms: float = 0.05) -> None:
     """One image at a time, so that any number fit in memory."""
     paths, rows = [Path(name).absolute() for name in images.names], []
     root = os.path.commonpath([path.parent for path in paths])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'tag_page', 'number_page', 'mask_page']
 
-# %% ../../nbs/reports/other_pages.ipynb #601a3cb8
+# %% ../../nbs/reports/other_pages.ipynb #bb1aca7d
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from .. import uncertainty
 from ..basics.checks import listing
+from ..data.dataset import ImageDataset
 from ..data.masks import IGNORED
-from ..data.sets import ImageSet
 from ..models.unfamiliar import Found
 from . import figures
 from .html import Content, Rows, Table, gallery, unfamiliar_gallery
@@ -52,12 +52,13 @@ def _by_name(title: str, note: str, columns: Mapping[str, Mapping[str, float]]) 
     rows = [(name, *(_shown(column[name]) for column in columns.values())) for name in names]
     return Table(title, note, [("", *columns), *rows])
 
-# %% ../../nbs/reports/other_pages.ipynb #80fc653b
-def tag_page(model: Any, images: ImageSet) -> Content:
+# %% ../../nbs/reports/other_pages.ipynb #558d2d9d
+def tag_page(model: Any, images: ImageDataset) -> Content:
     """The content of a report on tags."""
     found = model.predict(images)
     scores, misses = found._scores(truth := images.targets), found.probs - truth
-    counts = dict(zip(found.classes, truth.sum(0), strict=True))
+    known, misses = ~np.isnan(truth), np.nan_to_num(misses)
+    counts = dict(zip(found.classes, np.nansum(truth, 0), strict=True))
     columns = {
         "Images": counts,
         "Average precision": scores["ap_by_tag"],
@@ -66,7 +67,7 @@ def tag_page(model: Any, images: ImageSet) -> Content:
     by_tag = _by_name("By tag", "A tag is said where its probability is a half or more.", columns)
     figure, (axis,) = figures.panels(1)
     figures.reliability(
-        axis, {"": [uncertainty.bin_sums(found.probs.ravel(), truth.ravel(), bins=10)]}
+        axis, {"": [uncertainty.bin_sums(found.probs[known], truth[known], bins=10)]}
     )
     axis.set(xlabel="a tag's probability", ylabel="probability − how often it is there")
 
@@ -83,7 +84,7 @@ def tag_page(model: Any, images: ImageSet) -> Content:
     verdict = f"It has every tag right for {1 - len(rows) / len(images):.0%} of them."
     return Content(verdict, [_scores(scores), by_tag], {"Reliability": figure}, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #b9a66607
+# %% ../../nbs/reports/other_pages.ipynb #3af50ac6
 def _interval_rows(found: Any, truth: Any) -> Rows:
     rows: Rows = []
     for coverage in (0.5, 0.8, 0.9, 0.95):
@@ -96,7 +97,7 @@ def _interval_rows(found: Any, truth: Any) -> Rows:
     return rows
 
 
-def number_page(model: Any, images: ImageSet) -> Content:
+def number_page(model: Any, images: ImageDataset) -> Content:
     """The content of a report on numbers."""
     found = model.predict(images)
     scores, truth = found._scores(images.targets), images.targets[:, 0]
@@ -123,14 +124,14 @@ def number_page(model: Any, images: ImageSet) -> Content:
     plots: dict[str, Figure] = {"Predicted against true": figure}
     return Content(verdict, [_scores(scores), intervals], plots, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #43f33eb0
-def _wrong_share(found: Any, images: ImageSet) -> float:
+# %% ../../nbs/reports/other_pages.ipynb #5e30e919
+def _wrong_share(found: Any, images: ImageDataset) -> float:
     assert images.masks is not None
     known = (truth := images.masks[0].open()) != IGNORED
     return float((found.masks[0] != truth)[known].sum() / max(known.sum(), 1))
 
 
-def mask_page(model: Any, images: ImageSet) -> Content:
+def mask_page(model: Any, images: ImageDataset) -> Content:
     """Images are predicted one at a time, so that only a few masks are ever held."""
     scores, wrong, each = model._scores(images), [], []
     for one in (images.subset(np.array([row])) for row in range(len(images))):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REMEDY', 'EXPLAINED', 'verdict', 'page']
 
-# %% ../../nbs/reports/page.ipynb #9db5bc97
+# %% ../../nbs/reports/page.ipynb #4255390d
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +16,8 @@ import pandas as pd
 
 from .. import uncertainty
 from ..basics.progress import track
-from ..data.pictures import Picture
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..models.evidence import evidence, nearest
 from ..models.explanation import heated
 from ..models.model import Model
@@ -118,7 +118,7 @@ def _class_rows(counts: Array, classes: Sequence[str]) -> Rows:
     rows = [(name, str(are), share(hits, are), share(hits, said)) for name, hits, are, said in each]
     return [("Class", "Images", "Recall", "Precision"), *rows]
 
-# %% ../../nbs/reports/page.ipynb #89fbbbe5
+# %% ../../nbs/reports/page.ipynb #6c00b338
 EXPLAINED = 7
 
 
@@ -144,7 +144,7 @@ def _doubtful(model: Model, audit: pd.DataFrame, shown: bool) -> Gallery:
     return Gallery("Doubtful labels", note + " model.audit() lists them." * (not shown), entries)
 
 
-def _extremes(images: ImageSet, found: Predictions) -> list[Gallery]:
+def _extremes(images: ImageDataset, found: Predictions) -> list[Gallery]:
     said, sure = found.probs.argmax(1), found.probs.max(1)
     by_entropy, mistakes = np.argsort(uncertainty.entropy(found.probs)), np.argsort(-sure)
 
@@ -157,7 +157,7 @@ def _extremes(images: ImageSet, found: Predictions) -> list[Gallery]:
     return [gallery(title, images, each.tolist(), caption) for title, each in rows.items()]
 
 
-def _explained(model: Model, images: ImageSet, found: Predictions, neighbours: bool) -> Gallery:
+def _explained(model: Model, images: ImageDataset, found: Predictions, neighbours: bool) -> Gallery:
     """On a coarser grid than `explain` has, since each square costs a prediction."""
     fit, entries, order = model._fit, [], np.argsort(-found.probs.max(1))
     wrong = order[(found.probs.argmax(1) != images.strata)[order]][:EXPLAINED]
@@ -174,8 +174,10 @@ def _explained(model: Model, images: ImageSet, found: Predictions, neighbours: b
     note += " The nearest is a training image." * neighbours
     return Gallery("Why it made the worst mistakes", note, entries)
 
-# %% ../../nbs/reports/page.ipynb #5f065349
-def page(model: Any, images: ImageSet, others: ImageSet | None, training_images: bool) -> Content:
+# %% ../../nbs/reports/page.ipynb #6750c1b9
+def page(
+    model: Any, images: ImageDataset, others: ImageDataset | None, training_images: bool
+) -> Content:
     """`others` are unfamiliar images. With `training_images`, some of those are shown and named."""
     found, strangers = model.predict(images), model.predict(others) if others else None
     labels, predicted, confidence = images.strata, found.probs.argmax(1), found.probs.max(1)
@@ -194,11 +196,11 @@ def page(model: Any, images: ImageSet, others: ImageSet | None, training_images:
             "Lower is better. NLL and entropies are in nats.",
             _score_rows(found, labels, strangers),
         ),
-        Table("By class", by_class, _class_rows(counts, found.classes)),
+        Table("By class", by_class, _class_rows(counts, list(map(str, found.classes)))),
         Table("Prediction sets", "How often a set holds the true class.", _set_rows(found, labels)),
         Table("Deferring", deferring, _defer_rows(curve)),
     ]
-    confusion = figures.confusion(counts, [*map(legible, found.classes)])
+    confusion = figures.confusion(counts, [legible(str(name)) for name in found.classes])
     plots = {"Reliability, and error when deferring": figure, "Confusion matrix": confusion}
     galleries = _extremes(images, found) + unfamiliar_gallery(images, found)
     galleries.insert(1, _explained(model, images, found, training_images))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gallery', 'class_colours', 'side_by_side']
 
-# %% ../../nbs/reports/pictures.ipynb #10bdeb23
+# %% ../../nbs/reports/pictures.ipynb #3d9b87fd
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,9 +16,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ..basics.canvas import Shown
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..data.masks import IGNORED
-from ..data.pictures import Picture
-from ..data.sets import ImageSet
 from ..uncertainty import Array
 
 # %% ../../nbs/reports/pictures.ipynb #44e18806
@@ -42,7 +42,7 @@ def gallery(rows: Mapping[str, Sequence[tuple[Picture, str]]]) -> Figure:
             axis.set_title(caption, fontsize=8, parse_math=False)
     return figure
 
-# %% ../../nbs/reports/pictures.ipynb #81c66e7a
+# %% ../../nbs/reports/pictures.ipynb #1e1ba838
 def class_colours() -> Array:
     """From 0 to 1, for each value of a mask."""
     palette = np.concatenate([colormaps[name](range(20)) for name in ("tab20", "tab20b")])[:, :3]
@@ -51,7 +51,9 @@ def class_colours() -> Array:
     return colours
 
 
-def side_by_side(images: ImageSet, masks: Sequence[Array], uncertainty: Sequence[Array]) -> Figure:
+def side_by_side(
+    images: ImageDataset, masks: Sequence[Array], uncertainty: Sequence[Array]
+) -> Figure:
     """Image, truth, prediction and uncertainty. Ignored pixels are white."""
     assert images.masks is not None
     colours = class_colours()

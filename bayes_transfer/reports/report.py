@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['write']
 
-# %% ../../nbs/reports/report.ipynb #ddec3c4c
+# %% ../../nbs/reports/report.ipynb #38528a9d
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
 from ..fitters.summary import about_clusters, in_words
 from ..models.clusters import cluster_pictures
 from ..models.model import Model
 from .html import Content, Gallery, Rows, Table, embedded, render
 from ..storage.files import PathLike, write_text
 
-# %% ../../nbs/reports/report.ipynb #77b0ad28
+# %% ../../nbs/reports/report.ipynb #ee5be00b
 def _estimates(model: Model) -> list[Table]:
     """What cross-validation on the training images foresaw, if the model has that."""
     chosen = model.record["chosen"]
@@ -51,7 +51,7 @@ def write(
     model: Model,
     data: Any,
     path: PathLike,
-    page: Callable[[Any, ImageSet], Content],
+    page: Callable[[Any, ImageDataset], Content],
     groups: Any,
     training_images: bool,
 ) -> Path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'CHECKED', 'MOST_SHIFT', 'Measured', 'export']
 
-# %% ../../nbs/shipping/export.ipynb #bce047f1
+# %% ../../nbs/shipping/export.ipynb #19de7c4f
 import json
 import time
 import warnings
@@ -19,32 +19,36 @@ from PIL import Image
 
 from ..basics.progress import log, track
 from ..basics.seeds import generator
-from ..data.pictures import Picture
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..fitters.fitter import Fit
 from ..inference.laplace import threshold
 from ..networks.deeplab import TILE
 from ..networks.mask_maps import pieces
 from .graphs import COVERAGES, FALSE_ALARMS, Graph, graph_of
+from .inputs import Input
 from .int8 import quantised
 from .onnx_file import MOST_BYTES, Runner, needed, traced, without_traces
 from ..storage.files import atomic, stamp
+from ..tasks.numbers import within
 from ..uncertainty import Array
 
-# %% ../../nbs/shipping/export.ipynb #2bff2d5c
+# %% ../../nbs/shipping/export.ipynb #a9f05533
 TOLERANCE, CHECKED = 0.02, 8  # real images
 
 
-def _made_up() -> Iterator[Picture]:
+def _made_up(taken: Input) -> Iterator[Array]:
     for size in (64, 48), (131, 257), (600, 520):
-        cells = generator("export", size).integers(0, 255, (12, 12, 3), np.uint8)
-        yield Picture(f"noise of {size}", Image.fromarray(cells).resize(size))
+        cells = generator("export", size).integers(0, 255, (taken.count, 12, 12), np.uint8)
+        yield taken.made_up(
+            np.dstack([np.asarray(Image.fromarray(each).resize(size)) for each in cells]) / 255
+        )
 
 
 def _predicted(graph: Graph, picture: Picture) -> Array:
     if not graph.task.by_pixel:
         (found,) = graph.predictor.over([picture], graph.recipe)
-        return next(iter(graph.task.exported(found).values())).numpy()
+        return within(next(iter(graph.task.exported(found).values())).numpy(), graph.bounds)
     (piece,) = pieces(graph.predictor, [picture])
     return piece.probs[None].numpy()
 
@@ -60,14 +64,13 @@ def _unit(fit: Fit) -> float:
 def _gap(graph: Graph, run: Runner, pictures: Sequence[Picture]) -> float:
     """The largest difference from `predict`. For masks, a large image is cut to one tile."""
     gaps = []
-    for picture in (*pictures[:CHECKED], *_made_up()):
-        pixels = np.asarray(picture.open())
-        if graph.task.by_pixel:
-            picture = Picture(picture.name, pixels := pixels[:TILE, :TILE])
-        gaps.append(abs(run(pixels)[run.names[0]] - _predicted(graph, picture)).max())
+    for values in (*map(graph.input.of, pictures[:CHECKED]), *_made_up(graph.input)):
+        values = values[:TILE, :TILE] if graph.task.by_pixel else values
+        wanted = _predicted(graph, graph.input.picture(values))
+        gaps.append(abs(run(values)[run.names[0]] - wanted).max())
     return float(np.max(gaps))
 
-# %% ../../nbs/shipping/export.ipynb #7382bd4d
+# %% ../../nbs/shipping/export.ipynb #e7312d6b
 MOST_SHIFT = 0.05
 
 
@@ -80,10 +83,10 @@ class Measured(NamedTuple):
     seconds: Array
 
 
-def _measured(fit: Fit, runs: Sequence[Runner], images: ImageSet) -> Measured:
+def _measured(fit: Fit, runs: Sequence[Runner], images: ImageDataset) -> Measured:
     rows, labelled = [], any(x is not None for x in (images.labels, images.values, images.masks))
     for row, picture in enumerate(track(images.pictures, len(images), "measuring")):
-        pixels, found, seconds = np.asarray(picture.open()), [], []
+        pixels, found, seconds = Input(fit.decoding).of(picture), [], []
         for run in runs:
             start = time.perf_counter()
             found.append(run(pixels))
@@ -116,9 +119,11 @@ def _said(verdict: dict[str, Any]) -> str:
     errors = "; the error goes from {error_float32:.3g} to {error_int8:.3g}"
     return (text + errors * ("error_int8" in verdict)).format(**verdict)
 
-# %% ../../nbs/shipping/export.ipynb #0f41a6d2
+# %% ../../nbs/shipping/export.ipynb #a5a37263
 def _metadata(fit: Fit, graph: Graph, precision: str, stretch: float) -> dict[str, str]:
-    facts: dict[str, Any] = {"classes": fit.classes}
+    facts: dict[str, Any] = {"classes": fit.labels}
+    if bounds := fit.record["data"].get("bounds"):
+        facts["bounds"] = bounds
     for coverage in COVERAGES:
         with suppress(ValueError):  # too few images were held out for this one
             found = fit.task.thresholds(fit.predictor.calibration, coverage, len(fit.classes))
@@ -144,10 +149,11 @@ def _check_size(fit: Fit) -> None:
         log.info(f"Its {cost} for each image")
 
 
-def export(fit: Fit, path: Path, precision: str, images: ImageSet) -> dict[str, Any]:
+def export(fit: Fit, path: Path, precision: str, images: ImageDataset) -> dict[str, Any]:
     onnx, *_ = (needed(name) for name in ("onnx", "onnxscript", "onnxruntime"))
     _check_size(fit)
-    run = Runner(model := traced(graph := graph_of(fit)))
+    graph = graph_of(fit)
+    run = Runner(model := traced(graph, graph.input.count, graph.input.dtype))
     facts: dict[str, Any] = {"gap": _gap(graph, run, images.pictures) / _unit(fit)}
     if not facts["gap"] <= TOLERANCE:
         raise RuntimeError(
@@ -157,7 +163,7 @@ def export(fit: Fit, path: Path, precision: str, images: ImageSet) -> dict[str, 
         )
     stretch = 1.0
     if precision == "int8":
-        small = quantised(model, images.pictures)
+        small = quantised(model, map(graph.input.of, images.pictures))
         facts["int8"] = _verdict(measured := _measured(fit, [run, Runner(small)], images))
         if facts["int8"]["kept"]:
             log.info(f"int8 is kept: {_said(facts['int8'])}")
@@ -171,4 +177,6 @@ def export(fit: Fit, path: Path, precision: str, images: ImageSet) -> dict[str, 
     onnx.helper.set_model_props(model, _metadata(fit, graph, precision, stretch))
     with atomic(path) as temporary:
         temporary.write_bytes(without_traces(model).SerializeToString())
+    if advice := graph.input.advice():
+        warnings.warn(advice, stacklevel=3)
     return {"precision": precision, "megabytes": path.stat().st_size / 1e6} | facts

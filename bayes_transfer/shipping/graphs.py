@@ -6,7 +6,7 @@
 __all__ = ['Outputs', 'COVERAGES', 'FALSE_ALARMS', 'portable', 'typical', 'Graph', 'ImageGraph', 'DeepLabGraph', 'PixelGraph',
            'graph_of']
 
-# %% ../../nbs/shipping/graphs.ipynb #817d5527
+# %% ../../nbs/shipping/graphs.ipynb #40d811ab
 import copy
 from contextlib import suppress
 from typing import Any
@@ -23,9 +23,10 @@ from ..networks import hardware
 from ..networks.layers import Layered, View, kept_side
 from ..networks.pixel_net import PixelNet, Window, extent_of, mesh
 from ..networks.predictor import Averaged, Predictor
+from .inputs import Input
 from .resizing import scaled, viewed
 
-# %% ../../nbs/shipping/graphs.ipynb #ad32c231
+# %% ../../nbs/shipping/graphs.ipynb #19a5a8cb
 Outputs = dict[str, Tensor]
 COVERAGES, FALSE_ALARMS = (0.5, 0.8, 0.9, 0.95, 0.99), 0.05  # those that a file has thresholds for
 
@@ -44,24 +45,25 @@ def typical(spread: Spread) -> float:
 
 
 class Graph(nn.Module):
-    """`images` are uint8: N × height × width × 3."""
+    """A model from its `Input` to its outputs."""
 
     def __init__(self, fit: Fit) -> None:
         super().__init__()
         self.predictor, self.recipe, self.task = portable(fit.predictor), fit.recipe, fit.task
         self.unit = typical(spread) if (spread := self.predictor.spread) else None
+        self.input, self.bounds = Input(fit.decoding), fit.record["data"].get("bounds", [])
         self.eval()
 
     def outputs(self, pixels: Tensor) -> Outputs:
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Outputs:
-        return self.outputs(images.permute(0, 3, 1, 2).float())
+        return self.outputs(self.input(images).permute(0, 3, 1, 2))
 
     def _unfamiliarity(self, variance: Tensor) -> Outputs:
         return {"unfamiliarity": variance / self.unit} if self.unit else {}
 
-# %% ../../nbs/shipping/graphs.ipynb #f56fd955
+# %% ../../nbs/shipping/graphs.ipynb #07c014e6
 class ImageGraph(Graph):
     def __init__(self, fit: Fit) -> None:
         super().__init__(fit)
@@ -93,6 +95,8 @@ class ImageGraph(Graph):
     def outputs(self, pixels: Tensor) -> Outputs:
         found = self._found(pixels)
         outputs = self.task.exported(found)
+        if any(end is not None for end in self.bounds):
+            outputs["values"] = outputs["values"].clamp(*self.bounds)
         if "set_scores" in outputs:
             outputs["set_scores"] = self._set_scores(found)
         first, *others = outputs.items()

@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = ['FOR_RANGES', 'quantised']
 
-# %% ../../nbs/shipping/int8.ipynb #5fad1cf6
-from collections.abc import Sequence
+# %% ../../nbs/shipping/int8.ipynb #76c4c77b
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
-from ..data.pictures import Picture
 from .onnx_file import needed, quietly
+from ..uncertainty import Array
 
-# %% ../../nbs/shipping/int8.ipynb #09fc6643
+# %% ../../nbs/shipping/int8.ipynb #cdfd3069
 FOR_RANGES = 32  # images
 
 
@@ -43,14 +42,14 @@ def _convolutions(model: Any) -> list[str]:
 
 
 class _Feed:
-    def __init__(self, pictures: Sequence[Picture]) -> None:
-        self._inputs = ({"images": np.asarray(p.open())[None]} for p in pictures[:FOR_RANGES])
+    def __init__(self, images: Iterable[Array]) -> None:
+        self._inputs = ({"images": image[None]} for image in islice(images, FOR_RANGES))
 
     def get_next(self) -> dict[str, Any] | None:
         return next(self._inputs, None)
 
 
-def quantised(model: Any, pictures: Sequence[Picture]) -> Any:
+def quantised(model: Any, images: Iterable[Array]) -> Any:
     onnx, tools = needed("onnx"), needed("onnxruntime.quantization")
     products, convolutions = _products(model), _convolutions(model)
     if not products and not convolutions:  # to the quantiser, an empty list means every node
@@ -68,7 +67,7 @@ def quantised(model: Any, pictures: Sequence[Picture]) -> Any:
             tools.quantize_static(
                 before,
                 after,
-                _Feed(pictures),
+                _Feed(images),
                 nodes_to_quantize=convolutions,
                 activation_type=tools.QuantType.QUInt8,
                 **rounding,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OPSET', 'MOST_BYTES', 'needed', 'quietly', 'traced', 'without_traces', 'Runner']
 
-# %% ../../nbs/shipping/onnx_file.ipynb #a22b1290
+# %% ../../nbs/shipping/onnx_file.ipynb #b4fd2104
 import io
 import logging
 import warnings
@@ -17,11 +17,10 @@ import numpy as np
 import torch
 
 from ..basics.checks import library
-from ..data.pictures import Pixels
 from .graphs import Graph
 from ..uncertainty import Array
 
-# %% ../../nbs/shipping/onnx_file.ipynb #af9119eb
+# %% ../../nbs/shipping/onnx_file.ipynb #5434ae81
 OPSET, MOST_BYTES = 18, 2 * 10**9
 
 
@@ -41,9 +40,9 @@ def quietly() -> Iterator[None]:
         logging.disable(before)
 
 
-def traced(graph: Graph) -> Any:
-    """An `onnx.ModelProto`."""
-    example = torch.zeros(2, 200, 264, 3, dtype=torch.uint8)
+def traced(graph: Graph, channels: int = 3, dtype: str = "uint8") -> Any:
+    """An `onnx.ModelProto`, for images with this many channels."""
+    example = torch.from_numpy(np.zeros((2, 200, 264, channels), dtype))
     try:
         with quietly(), redirect_stderr(io.StringIO()):  # where a failure would list the graph
             program = torch.onnx.export(
@@ -84,7 +83,7 @@ class Runner:
         )
         self.names = [output.name for output in model.graph.output]
 
-    def __call__(self, pixels: Pixels) -> dict[str, Array]:
+    def __call__(self, pixels: Array) -> dict[str, Array]:
         """For one image, with a batch axis of 1."""
         found = self._session.run(None, {"images": np.ascontiguousarray(pixels[None])})
         return dict(zip(self.names, found, strict=True))

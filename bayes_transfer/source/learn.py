@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SourceRecipe', 'Lesson', 'learn_prior']
 
-# %% ../../nbs/source/learn.ipynb #d005c053
+# %% ../../nbs/source/learn.ipynb #d43f52bf
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from ..basics.checks import flag, number, one_of, updated, whole
 from ..basics.progress import log, track
 from ..basics.seeds import seeded
+from ..data.dataset import ImageDataset
 from ..data.named import open_images
-from ..data.sets import ImageSet
 from ..inference.fisher import diagonal_fisher
 from ..networks import batchnorm, hardware
 from ..networks.backbones import Backbone, open_backbone
@@ -188,13 +188,13 @@ def _laplace(source: Source, names: list[str], recipe: SourceRecipe) -> Gaussian
     prior.info["held_out_loss"] = {"pretrained weights": _move_to(prior, source, recipe)}
     return prior
 
-# %% ../../nbs/source/learn.ipynb #0722422c
+# %% ../../nbs/source/learn.ipynb #e0018907
 @dataclass(frozen=True)
 class Lesson:
     """Everything that decides a learned prior."""
 
     start: Backbone
-    images: ImageSet
+    images: ImageDataset
     method: str
     objective: str
     recipe: SourceRecipe

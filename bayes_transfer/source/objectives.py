@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_HELD_OUT', 'OBJECTIVES', 'Source', 'Supervised', 'Contrastive']
 
-# %% ../../nbs/source/objectives.ipynb #103ffd2b
+# %% ../../nbs/source/objectives.ipynb #e8b28a38
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,8 +18,8 @@ from torch.nn import functional as F
 
 from ..basics.seeds import generator, seeded
 from ..data.augment import Crops
-from ..data.batches import Augmenter, Batch, Batches
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
+from ..data.loader import Augmenter, Batch, Batches
 from ..inference import probe
 from ..networks.backbones import Backbone
 from ..networks.hardware import Hardware
@@ -32,7 +32,7 @@ from ..storage.work import Work
 from ..training.loop import Run, train
 from ..training.problem import outputs
 
-# %% ../../nbs/source/objectives.ipynb #d4c00003
+# %% ../../nbs/source/objectives.ipynb #ca9541cb
 MOST_HELD_OUT = 512
 
 
@@ -45,7 +45,7 @@ class Source:
     def __init__(
         self,
         backbone: Backbone,
-        images: ImageSet,
+        images: ImageDataset,
         recipe: Recipe,
         hardware: Hardware,
         seed: int,

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['nt_xent', 'new_head', 'grey', 'jittered', 'blurred', 'distorted', 'distorting']
 
-# %% ../../nbs/source/simclr.ipynb #7cce8d0c
+# %% ../../nbs/source/simclr.ipynb #133fb367
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.batches import Augmenter, Batch, Draw, sent
+from ..data.loader import Augmenter, Batch, Draw, sent
 
 # %% ../../nbs/source/simclr.ipynb #c280005c
 def nt_xent(projections: Tensor, temperature: float = 0.1) -> Tensor:

@@ -30,10 +30,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-# %% ../../nbs/storage/files.ipynb #da749103
+# %% ../../nbs/storage/files.ipynb #74187bfc
 PathLike = str | os.PathLike[str]
 VERSIONS = {"prior": 2, "model": 4, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
-VERSIONS |= {"head_prior": 1, "export": 1}
+VERSIONS |= {"head_prior": 1, "export": 2}
 
 
 def _folder(variable: str, default: str) -> Path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_CLASSES', 'CLASSES', 'check_labels', 'Classes']
 
-# %% ../../nbs/tasks/classes.ipynb #1295598b
+# %% ../../nbs/tasks/classes.ipynb #de474aa3
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +20,9 @@ from .. import uncertainty
 from ..basics.checks import listing
 from ..data import named, plausible
 from ..data.augment import Crops
-from ..data.columns import AUTO, TableOptions
+from ..data.dataset import ImageDataset, in_order
 from ..data.masks import Reading
-from ..data.sets import ImageSet
+from ..data.options import AUTO, ReadOptions
 from ..inference.calibration import Calibration
 from ..inference.likelihoods import SOFTMAX
 from ..networks.backbones import Backbone
@@ -32,11 +32,11 @@ from ..recipes.recipe import Recipe
 from .task import SampledTask, refuse_ignore
 from ..uncertainty import Array, fit_temperature, nll, tempered
 
-# %% ../../nbs/tasks/classes.ipynb #f5c380ab
+# %% ../../nbs/tasks/classes.ipynb #76f6410b
 MOST_CLASSES = 25_000
 
 
-def check_labels(images: ImageSet) -> None:
+def check_labels(images: ImageDataset) -> None:
     if images.labels is None:
         stray = min(images.names, key=lambda name: len(Path(name).parts))
         raise ValueError(
@@ -55,12 +55,12 @@ def check_labels(images: ImageSet) -> None:
         )
     plausible.question(images)
 
-# %% ../../nbs/tasks/classes.ipynb #44081f9b
+# %% ../../nbs/tasks/classes.ipynb #b3492610
 class Classes(SampledTask):
     name, noun, likelihood, has_probe = "classification", "classes", SOFTMAX, True
     one_class_an_image = True
 
-    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
+    def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
         refuse_ignore(ignore)
         check_labels(images := named.open_with(options, data, "train"))
         return images
@@ -71,17 +71,18 @@ class Classes(SampledTask):
         split: str,
         classes: Sequence[str],
         reading: Reading | None,
-        options: TableOptions = AUTO,
+        options: ReadOptions = AUTO,
         more: bool = False,
-    ) -> ImageSet:
+    ) -> ImageDataset:
         images = named.open_with(options, data, split)
         places = self.places(images.classes, classes)
         if more and (new := [c for c, at in zip(images.classes, places, strict=True) if at < 0]):
-            plausible.question(images := images.with_classes(sorted([*classes, *new])))
+            images = images.with_classes(in_order([*classes, *new], images.integers))
+            plausible.question(images, classes)
             return images
         return images.with_classes(classes)
 
-    def describe(self, images: ImageSet) -> str:
+    def describe(self, images: ImageDataset) -> str:
         counts = np.bincount(images.strata, minlength=len(images.classes))
         each = (f"{name} ({count:,})" for name, count in zip(images.classes, counts, strict=True))
         return super().describe(replace(images, classes=tuple(each)))
@@ -107,20 +108,22 @@ class Classes(SampledTask):
     def misses(self, answers: Array, targets: Array) -> Array:
         return np.asarray(answers.argmax(1) != targets)
 
-    def recipe_for(self, images: ImageSet, backbone: Backbone) -> Recipe:
+    def recipe_for(self, images: ImageDataset, backbone: Backbone) -> Recipe:
         recipe = super().recipe_for(images, backbone)
         if backbone.fixed_size or any(max(p.open().size) > 32 for p in images.pictures[:10]):
             return recipe
         return replace(recipe, image_size=64, test_crop=1.0)  # tiny images fill their frame
 
-    def augmenter(self, images: ImageSet, recipe: Recipe) -> Crops:
+    def augmenter(self, images: ImageDataset, recipe: Recipe) -> Crops:
         size, exact = recipe.image_size, recipe.exact_crops
         return Crops(len(images), size, recipe.crop_area, recipe.flip, recipe.rotate, exact)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets)
 
-    def scores(self, predictor: Predictor, images: ImageSet, recipe: Recipe) -> dict[str, float]:
+    def scores(
+        self, predictor: Predictor, images: ImageDataset, recipe: Recipe
+    ) -> dict[str, float]:
         found = predictor.over(images.pictures, recipe)
         probs, labels = torch.cat([batch.probs for batch in found]).numpy(), images.strata
         softening = fit_temperature(probs, labels)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'Validation', 'Examples', 'open_examples', 'summary', 'Intake']
 
-# %% ../../nbs/tasks/examples.ipynb #b067c8c7
+# %% ../../nbs/tasks/examples.ipynb #ab2f63c1
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,19 +18,20 @@ from ..basics.bloom import BloomFilter
 from ..basics.checks import flag, listing
 from ..basics.progress import log
 from ..basics.splits import Indices, Split, Splitter, subset
-from ..data.columns import AUTO, ROLES, TableOptions
 from ..data.copies import Fingerprints, merged
+from ..data.dataset import ImageDataset
 from ..data.groups import group_names, numbered
+from ..data.options import AUTO, ROLES, ReadOptions
 from ..data.plausible import imbalance
 from ..data.seen import SeenImages
-from ..data.sets import ImageSet
+from ..data.windows import Decoding
 from .classes import CLASSES
 from .masks import MASKS
 from .numbers import NUMBERS
 from .tags import TAGS
 from .task import Task
 
-# %% ../../nbs/tasks/examples.ipynb #69dc729a
+# %% ../../nbs/tasks/examples.ipynb #f5abfd1d
 TASKS = {task.name: task for task in (CLASSES, MASKS, TAGS, NUMBERS)}
 
 
@@ -42,8 +43,8 @@ class Validation(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Examples:
     task: Task
-    train: ImageSet
-    val: ImageSet | None = None  # the user's own validation set
+    train: ImageDataset
+    val: ImageDataset | None = None  # the user's own validation set
     # Of `images`, as far as they are known:
     group_names: Sequence[str] = ()  # empty for an image in none
     fingerprints: Fingerprints | None = None
@@ -52,7 +53,7 @@ class Examples:
     finds_clusters: bool = False  # experiments keep the paper's random splits
 
     @cached_property
-    def images(self) -> ImageSet:
+    def images(self) -> ImageDataset:
         """All that a final fit trains on."""
         return self.train if self.val is None else self.train + self.val
 
@@ -110,9 +111,9 @@ class Examples:
             warnings.warn(note, stacklevel=2)
         return Validation(splits, notes)
 
-# %% ../../nbs/tasks/examples.ipynb #1a8ca37c
+# %% ../../nbs/tasks/examples.ipynb #9b601efc
 def open_examples(
-    task: Task, data: Any, val: Any = None, ignore: Any = None, options: TableOptions = AUTO
+    task: Task, data: Any, val: Any = None, ignore: Any = None, options: ReadOptions = AUTO
 ) -> Examples:
     """Without `val`, with the data's own validation split if it has one."""
     train = task.open(data, ignore, options)
@@ -123,15 +124,31 @@ def open_examples(
     options = replace(options, remembered=train.read_as or {})
     return Examples(task, train, task.open_like(val, "val", train.classes, train.reading, options))
 
-# %% ../../nbs/tasks/examples.ipynb #3f2e73b7
-def summary(task: Task, images: ImageSet) -> str:
+# %% ../../nbs/tasks/examples.ipynb #deba876f
+def summary(task: Task, images: ImageDataset) -> str:
     lines = [f"Read {len(images):,} images from {images.name}"]
     if (table := images.read_as) and "file" in table:
         columns = [f"{role} = {table.get(role)!r}" for role in ROLES if role in table]
         lines.append(f"  {len(images):,} of {table['rows']:,} rows; columns: {', '.join(columns)}")
+        lines += (
+            [f"  {table['unlabelled']:,} rows have no label, and are left out"]
+            if "unlabelled" in table
+            else []
+        )
     return "\n".join([*lines, f"  {task.describe(images)}"])
 
-# %% ../../nbs/tasks/examples.ipynb #5c773ae9
+# %% ../../nbs/tasks/examples.ipynb #888ed229
+def _tell_of(decoding: Decoding, name: str) -> None:
+    if decoding.windows:
+        log.info(f"  The values are read through the window {listing(decoding.windows, 4, '; ')}")
+    if decoding.count > 3 and not decoding.channels:
+        warnings.warn(
+            f"The {decoding.count} channels of {name} are blended into one colour picture, in "
+            "which some can hide others. To use only those that matter, pass channels=.",
+            stacklevel=4,
+        )
+
+
 @dataclass(frozen=True)
 class Intake:
     """`fit`'s arguments about its data."""
@@ -144,16 +161,19 @@ class Intake:
     skip_unreadable: bool = False
     columns: Mapping[str, Any] | None = None
     encoding: str | None = None
+    window: Any = None
+    bounds: Any = None
+    options: ReadOptions = AUTO  # the other arguments that settle an ambiguous file
 
     def __post_init__(self) -> None:
         flag("skip_unreadable", self.skip_unreadable)
 
     def _open(self, task: Task, data: Any) -> Examples:
         group = self.groups if isinstance(self.groups, str) else None
-        options = TableOptions(self.columns, self.encoding, group)
+        options = replace(self.options, columns=self.columns, encoding=self.encoding, group=group)
         opened = open_examples(task, data, self.val, self.ignore, options)
         parts = [part for part in (opened.train, opened.val) if part is not None]
-        if options.given and all(part.cells is None for part in parts):
+        if options.given and not task.by_pixel and all(part.cells is None for part in parts):
             raise ValueError(
                 f"columns= and encoding= are for tables, and {opened.train.name} is not one. Give "
                 "the table's path, or leave them out."
@@ -171,15 +191,24 @@ class Intake:
         return group_names(groups, opened.images)
 
     def read(self, task: Task, data: Any, seed: int) -> Examples:
-        opened = self._open(task, data)
+        asked, opened = Decoding.asked(self.window, self.channels), self._open(task, data)
+        low, high = task.bounds(opened.images.targets, opened.train.classes, self.bounds) or (
+            None,
+            None,
+        )
+        if ends := [
+            f"{word} {end:g}" for word, end in (("below", low), ("above", high)) if end is not None
+        ]:
+            log.info(f"  No prediction will be {' or '.join(ends)}. To change that, pass bounds=")
         if self.n is not None and self.val is None:
             opened = replace(opened, val=None)  # n counts every image that is trained on
         train, held, skip = opened.train, opened.val, self.skip_unreadable
         names = self._group_names(opened)
         rows = np.arange(len(train)) if self.n is None else subset(train.strata, self.n, seed)
-        train = train.decoded_by(decoding := train.subset(rows).choose_decoding(self.channels))
+        train = train.decoded_by(decoding := train.subset(rows).choose_decoding(asked))
+        _tell_of(decoding, train.name)
         train = train.subset(rows := rows[task.usable(train.subset(rows), skip)])
         if held is not None:
-            usable = task.usable(held := held.decoded_by(decoding), skip)
+            usable = task.usable(held := held.decoded_like(decoding), skip)
             held, rows = held.subset(usable), np.r_[rows, len(opened.train) + usable]
         return Examples(task, train, held, [names[row] for row in rows], finds_clusters=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEVELS', 'MASKS', 'PixelScores', 'score_masks', 'Masks']
 
-# %% ../../nbs/tasks/masks.ipynb #df3ba7fa
+# %% ../../nbs/tasks/masks.ipynb #afc7e654
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,12 +16,12 @@ from torch.nn import functional as F
 
 from ..basics.progress import track
 from ..basics.splits import Indices
-from ..data import named_masks
-from ..data.columns import AUTO, TableOptions
+from ..data import mask_sets
+from ..data.augment import PairedCrops
+from ..data.dataset import ImageDataset
+from ..data.images import Pixels
 from ..data.masks import IGNORED, Reading, check_masks
-from ..data.paired import PairedCrops
-from ..data.pictures import Pixels
-from ..data.sets import ImageSet
+from ..data.options import AUTO, ReadOptions
 from ..inference.likelihoods import SOFTMAX
 from ..networks.backbones import Backbone
 from ..networks.deeplab import RATES, deeplab
@@ -33,7 +33,7 @@ from ..recipes.recipe import Recipe
 from .task import SampledTask
 from ..uncertainty import BINS, TINY, Array, bin_sums, ece
 
-# %% ../../nbs/tasks/masks.ipynb #2f969696
+# %% ../../nbs/tasks/masks.ipynb #a1dd7e9c
 LEVELS = 4096  # of entropy, in which pixels are counted for the AUROC
 
 
@@ -93,7 +93,7 @@ class PixelScores:
         }
 
 
-def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
+def score_masks(predictor: Predictor, data: ImageDataset) -> PixelScores:
     assert data.masks is not None
     scores = PixelScores(len(data.classes))
     for tile, probs, said, _ in track(pieces(predictor, data.pictures), len(data), "scoring"):
@@ -102,7 +102,7 @@ def score_masks(predictor: Predictor, data: ImageSet) -> PixelScores:
         scores.add(probs, mask[tile.place], said)
     return scores
 
-# %% ../../nbs/tasks/masks.ipynb #438acbc6
+# %% ../../nbs/tasks/masks.ipynb #1a838e24
 class Masks(SampledTask):
     name, noun, likelihood, has_probe = "segmentation", "classes", SOFTMAX, False
     unused_settings = ("crop_area", "test_crop", "head", "exact_crops", "search_by")
@@ -117,11 +117,11 @@ class Masks(SampledTask):
         head="new",
     )
 
-    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
-        return named_masks.open_masks(data, "train", ignore=ignore)
+    def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
+        return mask_sets.open_masks(data, "train", ignore=ignore, options=options)
 
-    def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool:
-        return named_masks.has_validation(data)
+    def has_validation(self, data: Any, options: ReadOptions = AUTO) -> bool:
+        return mask_sets.has_validation(data, options)
 
     def open_like(
         self,
@@ -129,12 +129,12 @@ class Masks(SampledTask):
         split: str,
         classes: Sequence[str],
         reading: Reading | None,
-        options: TableOptions = AUTO,
+        options: ReadOptions = AUTO,
         more: bool = False,
-    ) -> ImageSet:
-        return named_masks.open_masks(data, split, reading=reading, more=more)
+    ) -> ImageDataset:
+        return mask_sets.open_masks(data, split, reading=reading, more=more, options=options)
 
-    def usable(self, images: ImageSet, skip: bool = False) -> Indices:
+    def usable(self, images: ImageDataset, skip: bool = False) -> Indices:
         rows = images.check_readable(skip) if skip else np.arange(len(images))
         check_masks(images.subset(rows))
         return rows
@@ -154,14 +154,16 @@ class Masks(SampledTask):
             return PixelNet(backbone, PixelLayout(**stored["pixels"]))
         return deeplab(backbone, outputs, stored.get("atrous_rates", RATES))
 
-    def augmenter(self, images: ImageSet, recipe: Recipe) -> PairedCrops:
+    def augmenter(self, images: ImageDataset, recipe: Recipe) -> PairedCrops:
         return PairedCrops(images, recipe)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         total = F.cross_entropy(logits, targets.long(), ignore_index=IGNORED, reduction="sum")
         return total / (targets != IGNORED).sum().clamp_min(1)  # a batch may have none
 
-    def scores(self, predictor: Predictor, images: ImageSet, recipe: Recipe) -> dict[str, float]:
+    def scores(
+        self, predictor: Predictor, images: ImageDataset, recipe: Recipe
+    ) -> dict[str, float]:
         return score_masks(predictor, images).scores()
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TAGS', 'by_tag', 'Tags']
 
-# %% ../../nbs/tasks/tags.ipynb #c647bf75
+# %% ../../nbs/tasks/tags.ipynb #d7a1ec20
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,33 +14,35 @@ import numpy as np
 
 from ..basics.checks import listing
 from ..data import named
-from ..data.columns import AUTO, TableOptions
+from ..data.dataset import ImageDataset
 from ..data.masks import Reading
-from ..data.sets import ImageSet
-from ..data.targets import refuse_unknown_tags, with_tags
+from ..data.options import AUTO, ReadOptions
+from ..data.targets import with_tags
 from ..inference.likelihoods import BERNOULLI
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/tags.ipynb #001729cb
+# %% ../../nbs/tasks/tags.ipynb #00987ec4
 def by_tag(probs: Array, truth: Array) -> tuple[Array, Array]:
     """Each tag's average precision and F1."""
     from sklearn.metrics import average_precision_score  # too slow to load for a prediction
 
-    said, has = probs >= 0.5, truth > 0
-    pairs = zip(has.T, probs.T, strict=True)
-    precision = np.array([average_precision_score(y, p) if y.any() else np.nan for y, p in pairs])
+    known, has = ~np.isnan(truth), truth > 0
+    said, columns = (probs >= 0.5) & known, zip(has.T, probs.T, known.T, strict=True)
+    precision = np.array(
+        [average_precision_score(y[k], p[k]) if y.any() else np.nan for y, p, k in columns]
+    )
     f1 = 2 * (said & has).sum(0) / np.maximum(said.sum(0) + has.sum(0), 1)
     return precision, np.where(has.any(0), f1, np.nan)
 
-# %% ../../nbs/tasks/tags.ipynb #16e44ba7
+# %% ../../nbs/tasks/tags.ipynb #fca8f742
 class Tags(Task):
     name, noun, likelihood, chooses_views = "multilabel", "tags", BERNOULLI, True
 
-    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
+    def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
         refuse_ignore(ignore)
         images = self.open_like(data, "train", (), None, options, more=True)
-        if not np.ptp(images.targets, axis=0).any():
+        if not ((images.targets == 1).any(0) & (images.targets == 0).any(0)).any():
             raise ValueError(
                 f"Every image of {images.name} has the same tags. Add some that differ."
             )
@@ -52,13 +54,11 @@ class Tags(Task):
         split: str,
         classes: Sequence[str],
         reading: Reading | None,
-        options: TableOptions = AUTO,
+        options: ReadOptions = AUTO,
         more: bool = False,
-    ) -> ImageSet:
+    ) -> ImageDataset:
         images = named.open_with(replace(options, raw=True), data, split)
-        images = with_tags(images, classes, options.remembered.get("separator"))
-        if not options.paths:  # in an update, a known image keeps what the table leaves unsaid
-            refuse_unknown_tags(images)
+        images = with_tags(images, classes, options)
         if not more and (unknown := images.classes[len(classes) :]):
             raise ValueError(
                 f"{images.name} has tags that were not trained on: {listing(unknown)}. Remove or "
@@ -66,20 +66,25 @@ class Tags(Task):
             )
         return images
 
-    def describe(self, images: ImageSet) -> str:
-        counts, bare = np.nansum(images.targets, 0), (~images.targets.any(1)).sum()
+    def describe(self, images: ImageDataset) -> str:
+        counts, bare = np.nansum(images.targets, 0), (images.targets == 0).all(1).sum()
         each = (
             f"{name} ({count:,.0f})" for name, count in zip(images.classes, counts, strict=True)
         )
         tags = super().describe(replace(images, classes=tuple(each)))
-        return tags + f"; {bare} images have none" * bool(bare)
+        unknown = np.isnan(images.targets).sum()
+        return (
+            tags
+            + f"; {bare} images have none" * bool(bare)
+            + f"; {unknown} cells do not say" * bool(unknown)
+        )
 
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
         precision, f1 = (each[~np.isnan(each)] for each in by_tag(mean, targets))
         return {"map": float(precision.mean()), "f1": float(f1.mean())} if len(f1) else {}
 
     def misses(self, answers: Array, targets: Array) -> Array:
-        return np.asarray(((answers >= 0.5) != (targets > 0)).mean(1))
+        return np.asarray((abs(answers - targets) > 0.5).mean(1))
 
 
 TAGS = Tags()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'SampledTask', 'refuse_ignore', 'sampled']
 
-# %% ../../nbs/tasks/task.ipynb #d6c62f89
+# %% ../../nbs/tasks/task.ipynb #65e2c235
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from ..basics.checks import listing
 from ..basics.splits import Indices
 from ..data import named
-from ..data.batches import Augmenter
-from ..data.columns import AUTO, TableOptions
+from ..data.dataset import ImageDataset, class_key
+from ..data.loader import Augmenter
 from ..data.masks import Reading
-from ..data.sets import ImageSet, folded
+from ..data.options import AUTO, ReadOptions
 from ..inference.calibration import Calibration
 from ..inference.likelihoods import Likelihood
 from ..networks.backbones import Backbone
@@ -32,7 +32,7 @@ from ..recipes.methods import METHODS
 from ..recipes.recipe import Recipe
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/task.ipynb #d4e342d0
+# %% ../../nbs/tasks/task.ipynb #8ab518f9
 class Task(ABC):
     name: str
     noun: str  # what `classes` are called, in messages
@@ -45,7 +45,7 @@ class Task(ABC):
     chooses_views = False  # where a crop may cut off what is to be predicted
 
     @abstractmethod
-    def open(self, data: Any, ignore: Any = None, options: TableOptions = AUTO) -> ImageSet:
+    def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
         """The training images, with their targets."""
 
     @abstractmethod
@@ -55,18 +55,18 @@ class Task(ABC):
         split: str,
         classes: Sequence[str],
         reading: Reading | None,
-        options: TableOptions = AUTO,
+        options: ReadOptions = AUTO,
         more: bool = False,
-    ) -> ImageSet:
+    ) -> ImageDataset:
         """Other images, with targets that are read as the training ones were.
 
         With `more`, they may add to the classes.
         """
 
-    def has_validation(self, data: Any, options: TableOptions = AUTO) -> bool:
+    def has_validation(self, data: Any, options: ReadOptions = AUTO) -> bool:
         return named.has_validation(data, options)
 
-    def usable(self, images: ImageSet, skip: bool = False) -> Indices:
+    def usable(self, images: ImageDataset, skip: bool = False) -> Indices:
         """Read everything now, so that nothing fails after long work. Returns the good rows."""
         return images.check_readable(skip)
 
@@ -76,15 +76,21 @@ class Task(ABC):
         """Refuse an update whose familiar images are labelled on another scale than the earlier."""
         return None
 
-    def describe(self, images: ImageSet) -> str:
+    def bounds(self, targets: Array, classes: Sequence[str], given: Any) -> list[float | None]:
+        """The least and the greatest answer that is possible. Only a number has them."""
+        if given is not None:
+            raise ValueError("bounds= is for a number. Pass task='regression', or leave it out.")
+        return []
+
+    def describe(self, images: ImageDataset) -> str:
         """The targets, for the user to check."""
         return f"{len(images.classes):,} {self.noun}: {listing(images.classes, 1000)}"
 
     def places(self, classes: Sequence[str], among: Sequence[str]) -> list[int]:
         """Where each of `classes` is among another model's, or -1."""
-        known = {folded(name): i for i, name in enumerate(among)}
+        known = {class_key(name): i for i, name in enumerate(among)}
         exact = {name: i for i, name in enumerate(among)}
-        return [exact.get(name, known.get(folded(name), -1)) for name in classes]
+        return [exact.get(name, known.get(class_key(name), -1)) for name in classes]
 
     def network(
         self, backbone: Backbone, recipe: Recipe, outputs: int, stored: Mapping[str, Any]
@@ -116,7 +122,7 @@ class Task(ABC):
         """From predictions for held-out images."""
         return Calibration(self.likelihood.temperature(mean, targets, cautious))
 
-# %% ../../nbs/tasks/task.ipynb #f8885858
+# %% ../../nbs/tasks/task.ipynb #4a80539f
 class SampledTask(Task):
     has_probe: bool  # whether a chain's head can start from one fitted to frozen features
     # Joins the names of runs, so that a correction to the task outdates their records.
@@ -128,21 +134,23 @@ class SampledTask(Task):
             k for k, row in METHODS.items() if self.has_probe or row.trains and not row.tempered
         ]
 
-    def recipe_for(self, images: ImageSet, backbone: Backbone) -> Recipe:
+    def recipe_for(self, images: ImageDataset, backbone: Backbone) -> Recipe:
         """Enough steps for a few epochs, at a size that the backbone takes."""
         recipe = self.recipe
         steps = max(recipe.steps, min(5 * math.ceil(len(images) / recipe.batch_size), 5000))
         return replace(recipe, steps=steps, image_size=backbone.fixed_size or recipe.image_size)
 
     @abstractmethod
-    def augmenter(self, images: ImageSet, recipe: Recipe) -> Augmenter: ...
+    def augmenter(self, images: ImageDataset, recipe: Recipe) -> Augmenter: ...
 
     @abstractmethod
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """The mean negative log-likelihood."""
 
     @abstractmethod
-    def scores(self, predictor: Predictor, images: ImageSet, recipe: Recipe) -> dict[str, float]:
+    def scores(
+        self, predictor: Predictor, images: ImageDataset, recipe: Recipe
+    ) -> dict[str, float]:
         """For a search. At least the "nll"."""
 
     def auto_scale(self, prior: GaussianPrior) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Loss', 'BLOWN_UP', 'Run', 'train']
 
-# %% ../../nbs/training/loop.ipynb #9dc2898b
+# %% ../../nbs/training/loop.ipynb #f21b569c
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..basics.progress import track
 from ..basics.seeds import seeded
-from ..data.batches import Batch, Batches
+from ..data.loader import Batch, Batches
 from ..networks import batchnorm
 from ..networks.hardware import Hardware
 from ..networks.network import Network

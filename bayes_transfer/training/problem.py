@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GRIDS', 'Problem', 'outputs', 'ProbedProblem']
 
-# %% ../../nbs/training/problem.ipynb #cfea9f08
+# %% ../../nbs/training/problem.ipynb #d909d039
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from ..basics.progress import track
 from ..basics.seeds import seeded
 from ..basics.splits import Indices, Split
-from ..data.batches import Augmenter, Batches
-from ..data.pictures import Picture
-from ..data.sets import ImageSet
+from ..data.dataset import ImageDataset
+from ..data.images import Picture
+from ..data.loader import Augmenter, Batches
 from ..inference import probe
 from ..networks.backbones import Backbone
 from ..networks.hardware import Hardware
@@ -30,7 +30,7 @@ from ..recipes.recipe import Recipe
 from ..storage.files import digest
 from ..tasks.task import SampledTask
 
-# %% ../../nbs/training/problem.ipynb #b9bac156
+# %% ../../nbs/training/problem.ipynb #2820bee0
 # These only decide which chains are run.
 GRIDS = "lr weight_decay temperature variances chains val_fraction extend search_by".split()
 
@@ -40,7 +40,7 @@ class Problem:
     """`data` holds training and validation images alike. Chains start from a random head."""
 
     task: SampledTask
-    data: ImageSet
+    data: ImageDataset
     backbone: Backbone
     recipe: Recipe
     hardware: Hardware

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Searches', 'Estimate', 'Chosen', 'Record', 'versions']
 
-# %% ../../nbs/training/records.ipynb #d96b6181
+# %% ../../nbs/training/records.ipynb #7fac897d
 import platform
 from importlib import import_module
 from typing import Any, NotRequired, TypedDict
 
-from ..data.sets import Description
+from ..data.dataset import Description
 
 # %% ../../nbs/training/records.ipynb #8b0ed0dd
 Searches = dict[str, list[list[float | None]]]  # each value tried, with its validation NLL
@@ -47,7 +47,7 @@ class Chosen(TypedDict, total=False):
     ]  # the "model"'s hold out any clusters, and "similar_images" do not
     clusters: dict[str, int]  # their "count", and the "images" in them
 
-# %% ../../nbs/training/records.ipynb #3f6034dc
+# %% ../../nbs/training/records.ipynb #e9b24399
 class Record(TypedDict):
     data: Description
     backbone: dict[str, str]
@@ -60,6 +60,7 @@ class Record(TypedDict):
     seconds: float
     key: NotRequired[str]
     groups: NotRequired[str]  # the heading of a table's column
+    given_bounds: NotRequired[list[float | None]]  # `fit`'s `bounds`
     updates: NotRequired[int]
     calibrated_on: NotRequired[int]  # the number of images that `calibrate` used
 

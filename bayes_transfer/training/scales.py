@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEARNERS', 'FIRST_VARIANCE', 'ScaleLearner', 'Marglik', 'MarglikPerLayer', 'Elbo']
 
-# %% ../../nbs/training/scales.ipynb #a471e043
+# %% ../../nbs/training/scales.ipynb #774c3002
 import math
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..basics.seeds import derive, seeded
-from ..data.batches import Batch, Batches
+from ..data.loader import Batch, Batches
 from ..gaussian.blocks import compact, wide
 from ..inference.evidence import elbo_scale, evidence_step
 from ..inference.fisher import diagonal_fisher
