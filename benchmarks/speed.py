@@ -10,7 +10,7 @@ import torch
 from bayes_transfer.basics.checks import one_of
 from bayes_transfer.networks.hardware import choose
 from bayes_transfer.training.records import versions
-from benchmarks import inputs, memory, scaling, update, whole_run
+from benchmarks import inputs, memory, reading, scaling, update, whole_run
 
 BENCHMARKS = {
     "update": update.prior_and_update,
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "inputs": inputs.host_time,
     "run": whole_run.pets,
     "scaling": scaling.tenfold,
+    "reading": reading.tenfold,
     "memory": memory.peaks,
 }
 

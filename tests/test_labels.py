@@ -4,6 +4,7 @@ import json
 import warnings
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -286,3 +287,26 @@ def test_the_command_line_settles_a_table(tmp_path, small_timm):
     main([*arguments, "--decimal", ","])
     record = json.loads((tmp_path / "model" / "model.json").read_text())["record"]["data"]
     assert record["bounds"] == [1000, None] and record["table"]["decimal"] == ","
+
+
+def test_an_export_keeps_to_the_bounds(tmp_path):
+    model = fit(
+        (greys(tmp_path, 24), np.arange(24)), task="regression", groups=str, bounds=(None, 23)
+    )
+    model.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert session.run(["values"], {"images": np.full((1, 32, 32, 3), 255, np.uint8)})[0] == 23
+    assert json.loads(session.get_modelmeta().custom_metadata_map["bounds"]) == [None, 23]
+
+
+def test_other_spellings_of_a_label_and_a_row_of_totals(root):
+    (root / "t.csv").write_text(
+        "file,label\n0.png,1.0e+01\n1.png,２\n2.png,2\n3.png,NaN\nTotal,14", "utf-8"
+    )
+    with pytest.warns(UserWarning, match="Total"), pytest.warns(UserWarning, match="no label: 3"):
+        images = TASKS["classification"].open(root / "t.csv")
+    assert images.integers and [images.classes[i] for i in images.labels] == ["10", "2", "2"]
+    assert tags(root, "file,tags", ["bare soil;a", "bare soil", "bare\xa0soil", ""])[0] == [
+        "a",
+        "bare soil",
+    ]

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from scenes import COLOURS, TAGS, fit, independent, load, objects, striped
 
@@ -19,10 +20,23 @@ def stored(tmp_path_factory):
     return folder
 
 
+DEEP = [np.uint16(29_000 + 3 * each.astype(int)) for each in independent(3, 0)[0]]
+
+
 def test_they_predict_the_same(stored):
-    for name, probs in json.loads((stored / "wanted.json").read_text()).items():
-        found = load(stored / name).predict(independent(3, 9)[0])
-        np.testing.assert_allclose(found.probs, probs, atol=1e-4)
+    for name, columns in json.loads((stored / "wanted.json").read_text()).items():
+        found = load(stored / name).predict(DEEP if name == "deep" else independent(3, 9)[0])
+        np.testing.assert_allclose(
+            found.to_frame()[list(columns)].T, [*columns.values()], atol=1e-3
+        )
+
+
+def test_an_export_of_format_2_takes_the_files_own_values(stored):
+    session, model = onnxruntime.InferenceSession(stored / "deep.onnx"), load(stored / "deep")
+    facts = session.get_modelmeta().custom_metadata_map
+    assert facts["version"] == "2" and json.loads(facts["classes"]) == model.classes == [0, 1, 2]
+    probs = session.run(None, {"images": np.float32(DEEP)})[0]
+    np.testing.assert_allclose(probs, model.predict(DEEP).probs, atol=0.01)
 
 
 def test_they_know_their_images_groups_and_priors(stored):

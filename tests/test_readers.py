@@ -135,6 +135,13 @@ def test_a_class_called_train(tmp_path, above, other):
     assert read(tmp_path) == [(0, other), (1, "train")]
 
 
+def test_a_test_folder_is_no_class(tmp_path):
+    write(tmp_path / "a", four("default/{y}/{i}.png") + " Test/cat/a.png")
+    assert read(tmp_path / "a") == WANTED
+    with pytest.warns(UserWarning, match="Left out test"):
+        assert read(write(tmp_path / "b", four("{y}/{i}.png") + " test/cat/a.png")) == WANTED
+
+
 def test_lists_of_folders(tmp_path):
     write(tmp_path, "a/cat/0.png a/dog/1.png b/Cat/2.png c/dog/3.png")
     assert read([tmp_path / name for name in "abc"]) == WANTED

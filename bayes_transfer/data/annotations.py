@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['OBJECT', 'Listed', 'read_coco', 'read_labelme', 'read_cvat', 'read_via', 'read_yolo', 'read_annotations']
 
-# %% ../../nbs/data/annotations.ipynb #5714abcb
+# %% ../../nbs/data/annotations.ipynb #2e5259b3
 import json
 import math
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import numpy as np
-import pandas as pd
 import yaml
 
 from ..basics.checks import listing
@@ -48,6 +48,7 @@ from bayes_transfer.data.outlines import (
     relative_polygon,
     run_lengths,
 )
+from .tables import TOP, cell_text, sheets
 
 # %% ../../nbs/data/annotations.ipynb #24f62fd3
 OBJECT = "object"  # the class of shapes that have none
@@ -81,10 +82,10 @@ def _entries(path: Path, listed: Sequence[Listed], finder: Finder) -> list[Entry
         for file, each, split in zip(files, listed, splits, strict=True)
     ]
 
-# %% ../../nbs/data/annotations.ipynb #ff50b59f
+# %% ../../nbs/data/annotations.ipynb #d3962d95
 def _coco_shape(annotation: Mapping[str, Any], names: Mapping[str, str]) -> Shape:
     outline, category = annotation["segmentation"], annotation.get("category_id")
-    label = names[str(category)] if names and category is not None else OBJECT
+    label = names[cell_text(category)] if names and category is not None else OBJECT
     if isinstance(outline, dict):
         return Shape(label, partial(run_lengths, outline))
     return Shape(label, partial(polygons, outline if isinstance(outline[0], list) else [outline]))
@@ -96,11 +97,11 @@ def _extent(annotation: Mapping[str, Any]) -> float:
 
 def read_coco(path: Path, content: Mapping[str, Any]) -> list[Listed]:
     """Polygons and run-length masks. An annotation with neither an outline nor a box is nothing."""
-    names = {str(each["id"]): each["name"] for each in content.get("categories") or ()}
+    names = {cell_text(each["id"]): each["name"] for each in content.get("categories") or ()}
     shapes, boxes = defaultdict(list), []
     for each in sorted(content["annotations"], key=lambda a: -(a.get("area") or _extent(a))):
         if each.get("segmentation") not in (None, [], [[]], {}):
-            shapes[str(each["image_id"])].append(_coco_shape(each, names))
+            shapes[cell_text(each["image_id"])].append(_coco_shape(each, names))
         elif _extent(each):
             boxes.append(each.get("id"))
     if boxes:
@@ -108,14 +109,14 @@ def read_coco(path: Path, content: Mapping[str, Any]) -> list[Listed]:
             f"{path} has {len(boxes)} annotations with a box and no outline "
             f"(ids {listing(boxes)}). Export it for segmentation, or remove them."
         )
-    if stray := shapes.keys() - {str(image["id"]) for image in content["images"]}:
+    if stray := shapes.keys() - {cell_text(image["id"]) for image in content["images"]}:
         raise ValueError(
             f"{path} has annotations of images that it does not list: {listing(stray)}."
         )
     return [
         Listed(
             image["file_name"],
-            shapes[str(image["id"])],
+            shapes[cell_text(image["id"])],
             _size(image.get("height"), image.get("width")),
         )
         for image in content["images"]
@@ -214,7 +215,7 @@ def read_cvat(root: ElementTree.Element) -> list[Listed]:
         for subset, frame in sorted(frames)
     ]
 
-# %% ../../nbs/data/annotations.ipynb #9f6016d3
+# %% ../../nbs/data/annotations.ipynb #338df2c4
 def _via_shape(label: str, shape: Mapping[str, Any]) -> Shape:
     kind = shape["name"]
     if kind in ("polygon", "polyline"):
@@ -269,20 +270,29 @@ def read_via(path: Path, files: Sequence[Mapping[str, Any]], options: ReadOption
     ]
 
 
-def _via_csv(path: Path) -> list[dict[str, Any]]:
+def _via_rows(path: Path, options: ReadOptions) -> list[dict[str, str]]:
+    """The rows of VIA's CSV. It is empty for any other table."""
+    with suppress(ValueError):
+        for sheet in sheets(path, options):
+            if found := [
+                row for row in sheet.rows(TOP) if "region_shape_attributes" in map(folded, row)
+            ]:
+                grid, keys = sheet.rows(None), [folded(cell).lstrip("#") for cell in found[0]]
+                rows = grid[grid.index(found[0]) + 1 :]
+                return [dict(zip(keys, row, strict=False)) for row in rows if row != found[0]]
+    return []
+
+
+def _via_files(rows: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
     """The entries that VIA's JSON would have."""
-    rows = pd.read_csv(
-        path, dtype=str, keep_default_na=False, sep=None, engine="python", encoding="utf-8-sig"
-    )
-    files: dict[str, list[Any]] = {name: [] for name in rows.iloc[:, 0]}
-    for name, shape, attributes in zip(
-        rows.iloc[:, 0], rows.region_shape_attributes, rows.region_attributes, strict=True
-    ):
-        if region := json.loads(shape or "{}"):
-            files[name].append(
-                {"shape_attributes": region, "region_attributes": json.loads(attributes or "{}")}
+    files: dict[str, list[Any]] = {row["filename"]: [] for row in rows}
+    for row in rows:
+        if shape := json.loads(row["region_shape_attributes"] or "{}"):
+            attributes = json.loads(row.get("region_attributes") or "{}")
+            files[row["filename"]].append(
+                {"shape_attributes": shape, "region_attributes": attributes}
             )
-    return [{"filename": name, "regions": regions} for name, regions in files.items() if name]
+    return [{"filename": name, "regions": regions} for name, regions in files.items()]
 
 # %% ../../nbs/data/annotations.ipynb #3e06d8d2
 def _yolo_path(given: str, home: Path) -> Path | None:
@@ -354,7 +364,7 @@ def read_yolo(path: Path, content: Mapping[str, Any]) -> list[Entry]:
         seen.update(images)
     return entries
 
-# %% ../../nbs/data/annotations.ipynb #94660abf
+# %% ../../nbs/data/annotations.ipynb #f4012629
 def _from_json(path: Path, content: Any, finder: Finder, options: ReadOptions) -> list[Entry]:
     if not isinstance(content, dict) or not content:
         return []
@@ -379,8 +389,8 @@ def _from_file(path: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
     if suffix in (".yaml", ".yml"):
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)
         return read_yolo(path, content) if isinstance(content, dict) and "names" in content else []
-    if suffix == ".csv" and b"region_shape_attributes" in path.read_bytes()[:500]:
-        return _entries(path, read_via(path, _via_csv(path), options), finder)
+    if suffix == ".csv" and (rows := _via_rows(path, options)):
+        return _entries(path, read_via(path, _via_files(rows), options), finder)
     return []
 
 

@@ -34,19 +34,21 @@ from .raw_files import UNREADABLE
 from .windows import PLAIN, Decoding, RawImage, for_later
 from ..storage.files import digest
 
-# %% ../../nbs/data/dataset.ipynb #8cc540d1
+# %% ../../nbs/data/dataset.ipynb #be8a5086
 MOST_NPZ_BYTES = 16 * 10**9
 FINGERPRINTED = 10_000  # a larger set is fingerprinted by this many evenly spaced images
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in case, surrounding spaces or Unicode form."""
-    return normalize("NFC", name).strip().casefold()
+    """The same for names that differ only in case, spacing or Unicode form."""
+    return " ".join(normalize("NFKC", name).casefold().split())
 
 
 def class_key(name: str) -> str:
     """The same for names of one class: those that `folded` joins, and `1` and `1.0`."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", folded(name))
+    key = folded(name)
+    is_float = re.fullmatch(r"-?[0-9]{1,15}(\.0+|(\.[0-9]*)?e\+0[0-9])", key)
+    return str(int(float(key))) if is_float and float(key).is_integer() else key
 
 
 def are_integers(names: Iterable[str]) -> bool:

@@ -80,16 +80,16 @@ def has_split(source: Path | pd.DataFrame, split: str, options: ReadOptions = AU
     table = read_table(source, options)
     return split_column(table) is not None and len(_in_split(table, split)) > 0
 
-# %% ../../nbs/data/labels.ipynb #7434e5f1
-YES = set("1 1.0 true yes y x ✓ ✔ ja wahr oui vrai sí si".split())
-NO = set("0 0.0 false no n nein falsch non faux".split())
+# %% ../../nbs/data/labels.ipynb #48fb5aec
+YES = set("1 true yes y x ✓ ✔ ja wahr oui vrai sí si".split())
+NO = set("0 false no n nein falsch non faux".split())
 UNSAID = {"", "?", "na", "n/a", "#n/a", "nan"}
 
 
 def as_bits(column: pd.Series) -> pd.Series:
     """1 for yes and 0 for no, NaN where the cell does not say, and -1 for anything else."""
     meanings = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0) | dict.fromkeys(UNSAID, np.nan)
-    return column.map({text: meanings.get(folded(text), -1.0) for text in column.unique()})
+    return column.map({text: meanings.get(class_key(text), -1.0) for text in column.unique()})
 
 
 def _holds_bits(column: pd.Series) -> bool:
@@ -189,6 +189,15 @@ def _labels(table: Table, rows: pd.DataFrame, columns: list[str]) -> list[str]:
     return [spelling[label] for label in labels]
 
 
+def _blanks(labels: list[str]) -> list[bool]:
+    """Which labels are missing. `NA` may be a class's name, but not among integers."""
+    keys = {label: class_key(label) for label in set(labels)}
+    said = [key for label, key in keys.items() if key not in UNSAID and not is_blank(label)]
+    numbered = len(said) > 1 and are_integers(said)
+    missing = {label for label in keys if is_blank(label) or (numbered and keys[label] in UNSAID)}
+    return [label in missing for label in labels]
+
+
 def _typed(table: Table, labels: list[str], columns: list[str]) -> list[Any]:
     """The labels as integers, if they all are, and no DataFrame or JSON file had them as text."""
     keys = {label: class_key(label) for label in set(labels)}
@@ -214,7 +223,7 @@ def _with_overflow(table: Table, rows: pd.DataFrame, columns: list[str]) -> pd.D
     joined = [table.sheet.delimiter.join([first, *filter(None, rest)]) for first, rest in parts]
     return rows.assign(**{columns[0]: joined})
 
-# %% ../../nbs/data/labels.ipynb #0ce58fa6
+# %% ../../nbs/data/labels.ipynb #b9ddfda4
 def _read_as(table: Table, labels: list[str]) -> ReadAs:
     found = ReadAs(rows=len(table.cells), file=table.file)
     if labels:
@@ -244,7 +253,7 @@ def from_table(table: Table, split: str | None, labelled: bool = True) -> ImageD
         _read_as(table, columns),
     )
     labels = _labels(table, rows, columns) if columns and not table.options.raw else None
-    if labels and any(blank := list(map(is_blank, labels))):
+    if labels and any(blank := _blanks(labels)):
         kept = labelled_rows(table.name, rows[table.file].tolist(), blank)
         rows, labels, read_as["unlabelled"] = rows.iloc[kept], [labels[i] for i in kept], sum(blank)
     hints = labels or rows[[*meaning_labels(list(rows)), table.file][0]].tolist()

@@ -120,7 +120,7 @@ class Shape(NamedTuple):
     label: str
     draw: Callable[[Size], Covered]
 
-# %% ../../nbs/data/outlines.ipynb #7fbf7d21
+# %% ../../nbs/data/outlines.ipynb #56f847a4
 def _name(label: Any) -> str:
     name = str(label).strip()
     return BACKGROUND if folded(name).strip("_") == BACKGROUND else name
@@ -194,6 +194,11 @@ class Outlines:
 
 def class_names(outlines: Sequence[Outlines]) -> dict[int, str]:
     """The background, and then the shapes' labels in sorted order."""
+    for each in outlines:
+        if any(shape.label is None or not _name(shape.label) for shape in each.shapes):
+            raise ValueError(
+                f"A shape of {each.image.name} in {each.path} has no label. Give it one."
+            )
     labels = sorted({_name(shape.label) for each in outlines for shape in each.shapes})
     spelling = {folded(name): name for name in reversed(labels) if name != BACKGROUND}
     return dict(enumerate([BACKGROUND, *sorted(spelling.values())]))

@@ -257,7 +257,10 @@ def _file_column(name: str, cells: pd.DataFrame, headed: bool, finder: Finder) -
     rivals = [h for h in best if 2 * counts[h] > counts[best[0]] and found[h] != found[best[0]]]
     return the_only("file", [best[0], *rivals], name) if best else None
 
-# %% ../../nbs/data/tables.ipynb #616db559
+# %% ../../nbs/data/tables.ipynb #5e61efd2
+_TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
+
+
 def _quoted(rows: Grid) -> str:
     return listing((repr(", ".join(filter(None, row))[:60]) for row in rows), 5, "; ")
 
@@ -271,11 +274,13 @@ def _check_quotes(name: str, rows: Grid, finder: Finder) -> None:
 
 
 def _are_notes(cells: pd.DataFrame, file: str, heading: Row, finder: Finder) -> pd.Series:
-    """Rows without a file, lone cells that name none, and repeats of the heading."""
+    """Rows without a file, lone cells that name none, totals, and repeats of the heading."""
     lone = ((cells != "").sum(axis=1) == 1) & (cells.shape[1] > 1)
     notes = [cell for cell in cells[file][lone] if not _names_image(cell, finder)]
     repeated = [cell for cell in heading if cell == file]
-    return cells[file].isin(["", *repeated]) | (lone & cells[file].isin(notes))
+    last = (cell for cell in cells[file][-3:] if folded(cell).rstrip(":") in _TOTALS)
+    totals = [cell for cell in last if not _names_image(cell, finder)]
+    return cells[file].isin(["", *repeated, *totals]) | (lone & cells[file].isin(notes))
 
 
 def _doubts(name: str, sheet: Sheet, heading: Row, rows: Grid, left_out: Grid) -> list[str]:

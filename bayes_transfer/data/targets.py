@@ -58,7 +58,7 @@ def _labelled(images: ImageDataset, blank: Sequence[bool]) -> ImageDataset:
     kept = images.subset(labelled_rows(images.name, images.names, blank))
     return replace(kept, read_as=images.read_as | {"unlabelled": int(sum(blank))})
 
-# %% ../../nbs/data/targets.ipynb #abf6d0be
+# %% ../../nbs/data/targets.ipynb #1418e972
 def _written_with(texts: pd.Series, mark: str) -> pd.Series:
     """Which texts are numbers, if this is the decimal mark."""
     point, other = map(re.escape, (mark, ".,".replace(mark, "")))
@@ -97,8 +97,9 @@ def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageData
     images = _labelled(images, [is_blank(t) or folded(t) in UNSAID for t in cells.iloc[:, 0]])
     given = _texts(images).iloc[:, 0]
     texts = (
-        given.str.replace("\u2212", "-")
-        .str.replace(r"(?<=\d)[ \xa0\u202f'’](?=\d{3}\b)", "", regex=True)
+        given.str.normalize("NFKC")
+        .str.replace("\u2212", "-")
+        .str.replace(r"(?<=\d)[ '’](?=\d{3}\b)", "", regex=True)
         .str.strip()
     )
     marks = options.decimal or _decimal_marks(images, texts, options.remembered.get("decimal"))

@@ -57,7 +57,7 @@ class Outcome(NamedTuple):
     seconds: float
     stock: Stock | None = None
 
-# %% ../../nbs/fitters/fitter.ipynb #e3ca2b15
+# %% ../../nbs/fitters/fitter.ipynb #bde5d34d
 def readable_info(prior: GaussianPrior | HeadPrior) -> dict[str, Any]:
     """A prior's `info`, without the Bloom filters of its images."""
     return {key: value for key, value in prior.info.items() if key != "seen"}
@@ -92,7 +92,7 @@ class Fitter(ABC):
             inputs,
             None if groups is None else groups.tolist(),
             *how,
-            *self.checked,
+            *self.insisted,
             self.seed,
         )
 

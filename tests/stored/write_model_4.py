@@ -1,4 +1,4 @@
-"""Writes model-4.tar.xz: models of format 4, and a head's prior that knows its images.
+"""Writes model-4.tar.xz: models of format 4, a head's prior, and an export of format 2.
 
     PYTHONPATH=.:tests python tests/stored/write_model_4.py
 
@@ -10,6 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import scenes
 from scenes import fit, independent, objects
 
@@ -28,10 +29,18 @@ with tempfile.TemporaryDirectory() as folder:
         "probe": fit(independent(12, 0), method="probe"),
         "tagger": fit((tags, scenes.TAGS), task="multilabel").update((tags[:2], [["green"]] * 2)),
     }
+    deep = [np.uint16(29_000 + 3 * each.astype(int)) for each in independent(24, 0)[0]]
+    models["deep"] = fit((deep, np.arange(24) % 3))
+    models["bounded"] = fit((independent(24, 0)[0], np.arange(24) % 3), task="regression")
+    models["deep"].export(root / "deep.onnx")
     for name, model in models.items():
         model.save(root / name)
     models["grouped"].save(root / "shared", features=False)
-    wanted = {name: m.predict(independent(3, 9)[0]).probs.tolist() for name, m in models.items()}
+    tests = dict.fromkeys(models, independent(3, 9)[0]) | {"deep": deep[:3]}
+    wanted = {
+        name: m.predict(tests[name]).to_frame().select_dtypes("number").to_dict("list")
+        for name, m in models.items()
+    }
     (root / "wanted.json").write_text(json.dumps(wanted | {"shared": wanted["grouped"]}))
     with tarfile.open(Path(__file__).with_name("model-4.tar.xz"), "w:xz") as archive:
         archive.add(root, ".")
