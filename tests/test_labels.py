@@ -246,6 +246,8 @@ def test_text_that_looks_like_integers_stays_text(root, tmp_path):
         (lambda x: 0.02 + 0.96 * x, {}, [0, 1]),
         (lambda x: 100 * x, {}, [0, 100]),
         (lambda x: 1 + np.rint(4 * x), {}, [1, 5]),
+        (lambda x: np.floor(5.99 * x), {}, [0, None]),
+        (lambda x: np.minimum(20 * x - 5, 11), {}, [None, 11]),
         (lambda x: 20 * x - 5, {}, [None, None]),
         (lambda x: 20 * x - 5, {"bounds": (-5, np.inf)}, [-5, None]),
     ],

@@ -30,12 +30,12 @@ _HEIF = re.compile(rb"(?s)....ftyp(hei[cxms]|hev[cx]|m[is]f1)(?!.*avif)")
 class NeedsLibrary(ValueError):
     """The file may be sound, and so is never skipped."""
 
-# %% ../../nbs/data/images.ipynb #e0940188
+# %% ../../nbs/data/images.ipynb #1beeaaeb
 def _channels_come_first(shape: tuple[int, ...], is_tensor: bool) -> bool:
     """Tensors usually have their channels first, and arrays last."""
     if shape[0] in (1, 3, 4):
         return is_tensor or shape[2] not in (1, 3, 4)
-    return shape[0] <= MOST_CHANNELS and shape[0] < min(shape[1:])
+    return shape[0] <= MOST_CHANNELS and shape[0] < min(shape[1:]) and shape[2] > 4
 
 
 def _from_array(value: Any) -> Raw:

@@ -27,7 +27,7 @@ from ..networks.predictor import Averaged
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/numbers.ipynb #c3814290
+# %% ../../nbs/tasks/numbers.ipynb #0781b225
 def _seen_bounds(numbers: Array, heading: str) -> list[float | None]:
     least, most = float(numbers.min()), float(numbers.max())
     low, high = 0.0 if least >= 0 else None, 0.0 if most <= 0 else None
@@ -39,8 +39,18 @@ def _seen_bounds(numbers: Array, heading: str) -> list[float | None]:
         and (most == 100 or re.search(r"%|per ?cent|pct", folded(heading)))
     ):
         high = 100.0
-    piled = [(numbers == end).sum() >= max(5, len(numbers) / 10) for end in (least, most)]
-    return [least if piled[0] else low, most if piled[1] else high]
+    values, counts = np.unique(numbers, return_counts=True)
+    is_scale = bool(re.search(r"rating|grade|stars|severity", folded(heading)))
+    is_scale |= values.tolist() == [1, 2, 3, 4, 5] and not re.search(r"count|num", folded(heading))
+    if is_scale and not (values % 1).any():
+        return [least, most]
+    piled = (
+        ends[0] >= max(5, len(numbers) / 10, 2 * ends[1:2].sum()) for ends in (counts, counts[::-1])
+    )
+    return [
+        end if is_piled else other
+        for end, is_piled, other in zip((least, most), piled, (low, high), strict=True)
+    ]
 
 
 def _given_bounds(numbers: Array, given: Any) -> list[float | None]:
