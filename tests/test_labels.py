@@ -228,6 +228,7 @@ def test_integer_labels_come_back_as_integers(tmp_path, form):
         3,
         10,
     }
+    assert all(y in s and str(y) in s for y, s in zip(found.labels, found.sets(0.8), strict=True))
     assert model.update(model.audit()[:5]).classes == model.classes
     assert model.report((independent(6, 2)[0], labels[:6]), tmp_path / "report.html").exists()
 
