@@ -82,7 +82,7 @@ def _gaussian_like(features: Tensor, parts: Indices) -> Tensor:
     mixing = torch.randn(len(features), len(residuals), generator=torch.Generator())
     return torch.addmm(means, mixing, residuals, alpha=len(residuals) ** -0.5)
 
-# %% ../../nbs/inference/clusters.ipynb #b70bfde4
+# %% ../../nbs/inference/clusters.ipynb #091696f0
 WIDEST, MOST_IN_A_PART = 1024, 3000
 
 
@@ -135,7 +135,7 @@ def find_clusters(
     if labels is None and strata is not None and (kinds := _by_label(clusters, strata)).any():
         clusters, ratios = _cluster(features, parts := _parts(features, kinds), cut)
     ratios /= max(np.median(_cluster(_gaussian_like(features, parts), parts, cut)[1]), 1e-6)
-    if (median := float(np.median(ratios))) >= CLUSTERED_SET:
+    if np.median(ratios) >= CLUSTERED_SET:
         tight = np.asarray(scipy.ndimage.median(ratios, clusters, clusters)) < TIGHT_CLUSTER
         return np.where(tight, clusters, len(alone) + alone)
     cuts = CUTS_WITHOUT_CLASSES if labels is None else CUTS_IN_A_CLASS
