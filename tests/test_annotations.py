@@ -324,6 +324,33 @@ def test_a_page_for_each_class(tmp_path, with_background):
         read(mask_files(tmp_path, [pages], imagej=True, metadata={"axes": "ZYX"}))
 
 
+@pytest.mark.parametrize(
+    "options", [{"photometric": "miniswhite"}, {"extratags": [(42113, "s", 0, "0")]}]
+)
+def test_a_masks_values_are_those_that_it_stores(tmp_path, options):
+    text(tmp_path / "classes.txt", "\n".join(NAMES))
+    assert read(mask_files(tmp_path, [np.uint16(truth(0))], **options)) == drawn(0)
+
+
+def test_other_names_for_a_test_subset(tmp_path):
+    labelme(tmp_path / "a", [0], [0], "cells_train")
+    labelme(tmp_path / "a", [1], [1], "cells_test")
+    voc(tmp_path / "b", [0, 1], [0, 1], "default")
+    text(tmp_path / "b/ImageSets/Segmentation/test.txt", "JPEGImages/1.png SegmentationClass/1.png")
+    assert read(tmp_path / "a") == read(tmp_path / "b") == drawn(0)
+
+
+def test_other_files_beside_an_export_stop_nothing(tmp_path):
+    coco(tmp_path, [0, 1], [0, 1], "train")
+    images = [{"id": 0, "file_name": "0.png"}]
+    for name, note in (("captions_train", {"caption": "a leaf"}), ("test", {"bbox": [0, 0, 5, 5]})):
+        text(tmp_path / "annotations" / f"{name}.json", {"images": images, "annotations": [note]})
+    text(tmp_path / "data.yaml", "train: gone\nnames: [leaf]")
+    assert read(tmp_path) == drawn(0, 1)
+    with pytest.raises(ValueError, match="a box and no outline"):
+        read(tmp_path, "test")
+
+
 def cells(count, side=20):
     grid = np.arange(1, side**2 + 1).reshape(side, side).repeat(3, 0).repeat(3, 1)
     return np.uint16(grid * (grid <= count))

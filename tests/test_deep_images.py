@@ -257,6 +257,46 @@ def test_transparency_in_16_bits_is_laid_over_white(tmp_path):
     assert abs(deep - plain).max() <= 2
 
 
+def test_a_fourth_band_and_appended_pages_are_channels(tmp_path):
+    bands = np.dstack([np.uint16(3000 * pattern(i)) for i in range(4)])
+    tifffile.imwrite(tmp_path / "bands.tif", bands, photometric="rgb")
+    for band in np.moveaxis(bands, 2, 0):
+        tifffile.imwrite(tmp_path / "pages.tif", band, append=True)
+    assert [np.array_equal(p.raw().values, bands) for p in open_images(tmp_path).pictures] == [
+        True
+    ] * 2
+
+
+@pytest.mark.parametrize("turn", range(2, 9))
+def test_the_exif_turn_is_applied_at_every_depth(tmp_path, turn):
+    grey, (exif := Image.Exif())[274] = np.uint8(255 * pattern(0))[:20], turn
+    put(tmp_path / "a.png", grey, exif=exif)
+    put(tmp_path / "b.png", grey * np.uint16(257), exif=exif)
+    for values in (grey, grey * np.uint16(257)):
+        tifffile.imwrite(tmp_path / f"{values.dtype}.tif", values, extratags=[(274, "H", 1, turn)])
+    first, *others = (np.asarray(p.open()) for p in open_images(tmp_path).pictures)
+    assert all(np.array_equal(first, each) for each in others) and not np.array_equal(
+        first[..., 0], grey
+    )
+
+
+def test_flat_images_within_the_window_and_dim_ones_in_monochrome1(tmp_path):
+    assert (
+        len(
+            fit(files(tmp_path / "a", counts(4000))).predict(
+                files(tmp_path / "b", counts(99, 2000))
+            )
+        )
+        == 12
+    )
+    model = fit(files(tmp_path / "c", dicoms(12, 1020)))
+    files(
+        tmp_path / "d",
+        lambda path, v, i: dicom(path, np.uint16(4095 - 1020 * v), "MONOCHROME1", 12),
+    )
+    assert shows_the_patterns(model, tmp_path / "d")
+
+
 def transparent(path, values, i):
     Image.fromarray(np.uint8(255 * np.dstack([values.T] * 3 + [values]))).save(path)
 

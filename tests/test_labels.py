@@ -50,7 +50,8 @@ def numbers(root, rows, separator=";", **options):
         (["1,250.5", "1,100"], ";", [1250.5, 1100]),
         (["1 250,5", "2\u202f000", "1'100"], ";", [1250.5, 2000, 1100]),
         (["0,95", "1,750", "2"], ",", [0.95, 1.75, 2]),
-        (["1.250", "2.125", "3"], ",", [1.25, 2.125, 3]),
+        (["1.375", "2.125", "3"], ",", [1.375, 2.125, 3]),
+        (["12%", "7,5 %"], ";", [12, 7.5]),
         (["1.250", "0.125", "940"], ";", [1.25, 0.125, 940]),
     ],
 )
@@ -62,6 +63,7 @@ def test_numbers_that_show_their_decimal_mark(root, rows, separator, wanted):
     ("rows", "separator"),
     [
         (["1.250", "940"], ","),
+        (["1.250", "85"], ","),
         (["1.250", "2.100"], ";"),
         (["1,250", "2"], ","),
         (["1,250", "2"], ";"),
@@ -108,6 +110,8 @@ def tags(root, heading, rows, separator=",", **options):
         ("file,labels", ['"[1, 0]"', '"[0, 1]"', '"[1, 1]"'], ["0", "1"]),
         ("file,labels", ["1,0", "0,1", "1,1"], ["0", "1"]),
         ("file,labels", ["1 0", "0 1", "1 1"], ["0", "1"]),
+        ("file,dent,rust", ["✓,x", "x,✓", "✓,✓"], ["dent", "rust"]),
+        ("file,labels", ["(a) x", "y (b)", "(a) x;y (b)"], ["(a) x", "y (b)"]),
         ("file,labels", ["10", "01", "11"], ["0", "1"]),
         (
             "file,labels",
@@ -313,3 +317,28 @@ def test_other_spellings_of_a_label_and_a_row_of_totals(root):
         "a",
         "bare soil",
     ]
+
+
+def test_typed_numbers_beside_decimal_commas_are_not_taken_for_thousands(root):
+    frame = pd.DataFrame({"file": ["0.png", "1.png"], "value": [1.125, "3,5"]})
+    frame.to_excel(root / "t.xlsx", index=False)
+    with pytest.raises(ValueError, match="ambiguous"):
+        TASKS["regression"].open(root / "t.xlsx")
+
+
+def test_a_column_of_splits_with_a_gap_is_not_passed_over(root):
+    with pytest.raises(ValueError, match="has the split ''"):
+        read(root, "classification", "file,label,set", ["a,train", "b,train", "a,test", "b,"])
+
+
+@pytest.mark.parametrize(
+    ("heading", "values", "high"),
+    [
+        ("operating_hours", [1, 4, 9], None),
+        ("grade", [55, 93], None),
+        ("weight", [20, 100], None),
+        ("Star rating", [1, 4], 4),
+    ],
+)
+def test_only_a_scale_is_bounded_by_its_heading(heading, values, high):
+    assert TASKS["regression"].bounds(np.float32(values)[:, None], [heading], None)[1] == high

@@ -50,7 +50,7 @@ from bayes_transfer.data.outlines import (
 )
 from .tables import TOP, cell_text, sheets
 
-# %% ../../nbs/data/annotations.ipynb #24f62fd3
+# %% ../../nbs/data/annotations.ipynb #046484ff
 OBJECT = "object"  # the class of shapes that have none
 
 
@@ -69,7 +69,7 @@ def _size(height: Any, width: Any) -> Size | None:
 
 
 def _entries(path: Path, listed: Sequence[Listed], finder: Finder) -> list[Entry]:
-    """For a file that lists many images. Those beside it come first."""
+    """The entries of a file that lists many images. An image is first looked for beside it."""
     own = split_in(path.stem).split or split_of_folder(path.parent, finder.folder or path.parent)
     splits, beside = [split_in(each.subset).split or own for each in listed], Finder(path.parent)
     near = [beside.exact(each.name) for each in listed]
@@ -82,7 +82,7 @@ def _entries(path: Path, listed: Sequence[Listed], finder: Finder) -> list[Entry
         for file, each, split in zip(files, listed, splits, strict=True)
     ]
 
-# %% ../../nbs/data/annotations.ipynb #d3962d95
+# %% ../../nbs/data/annotations.ipynb #97ae0628
 def _coco_shape(annotation: Mapping[str, Any], names: Mapping[str, str]) -> Shape:
     outline, category = annotation["segmentation"], annotation.get("category_id")
     label = names[cell_text(category)] if names and category is not None else OBJECT
@@ -99,7 +99,7 @@ def read_coco(path: Path, content: Mapping[str, Any]) -> list[Listed]:
     """Polygons and run-length masks. An annotation with neither an outline nor a box is nothing."""
     names = {cell_text(each["id"]): each["name"] for each in content.get("categories") or ()}
     shapes, boxes = defaultdict(list), []
-    for each in sorted(content["annotations"], key=lambda a: -(a.get("area") or _extent(a))):
+    for each in sorted(content["annotations"], key=lambda a: -float(a.get("area") or _extent(a))):
         if each.get("segmentation") not in (None, [], [[]], {}):
             shapes[cell_text(each["image_id"])].append(_coco_shape(each, names))
         elif _extent(each):
@@ -159,7 +159,7 @@ def _without_labelme_files(root: Path, entries: Sequence[Entry], choice: str | N
         if choice == "background"
     ]
 
-# %% ../../nbs/data/annotations.ipynb #494c9ae6
+# %% ../../nbs/data/annotations.ipynb #f72685e7
 def _cvat_mask(runs: str, left: int, top: int, width: int, height: int, size: Size) -> Covered:
     lengths = [int(run) for run in runs.split(",")]
     if sum(lengths) != width * height or width * height > 4 * math.prod(size):
@@ -189,7 +189,11 @@ def _cvat_shape(element: ElementTree.Element, label: str) -> Shape:
 
 
 def _cvat_shapes(labelled: Sequence[tuple[ElementTree.Element, str]]) -> list[Shape]:
-    drawn = [(e, label) for e, label in labelled if e.tag != "tag" and e.get("outside") != "1"]
+    drawn = [
+        (e, label)
+        for e, label in labelled
+        if e.tag not in ("tag", "skeleton") and e.get("outside") != "1"
+    ]
     drawn.sort(key=lambda pair: int(pair[0].get("z_order", 0)))
     return [_cvat_shape(element, label) for element, label in drawn]
 
@@ -215,7 +219,7 @@ def read_cvat(root: ElementTree.Element) -> list[Listed]:
         for subset, frame in sorted(frames)
     ]
 
-# %% ../../nbs/data/annotations.ipynb #338df2c4
+# %% ../../nbs/data/annotations.ipynb #ad8100f9
 def _via_shape(label: str, shape: Mapping[str, Any]) -> Shape:
     kind = shape["name"]
     if kind in ("polygon", "polyline"):
@@ -223,7 +227,7 @@ def _via_shape(label: str, shape: Mapping[str, Any]) -> Shape:
         return Shape(
             label,
             partial(polygons, [points])
-            if kind == "polygon"
+            if kind == "polygon" or points[0] == points[-1]
             else partial(pen_stroke, "line", points, None),
         )
     if kind == "rect":
@@ -294,7 +298,7 @@ def _via_files(rows: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
             )
     return [{"filename": name, "regions": regions} for name, regions in files.items()]
 
-# %% ../../nbs/data/annotations.ipynb #3e06d8d2
+# %% ../../nbs/data/annotations.ipynb #652a9dd3
 def _yolo_path(given: str, home: Path) -> Path | None:
     """The longest end of a path that exists in `home`, or else the path as it stands."""
     parts = Path(given.replace("\\", "/")).parts
@@ -317,6 +321,8 @@ def _yolo_images(path: Path, content: Mapping[str, Any], split: str) -> Iterator
             raise FileNotFoundError(
                 f"{path} names {source}, which is not there. Correct that path."
             )
+        if found is None:
+            warnings.warn(f"{path} names {source}, which is not there.", stacklevel=2)
         if found and found.is_dir():
             yield from image_files(found)
         elif found:
@@ -351,6 +357,8 @@ def _yolo_entry(image: Path, names: Mapping[int, Any], split: str) -> Entry:
 
 def read_yolo(path: Path, content: Mapping[str, Any]) -> list[Entry]:
     """The polygons of each split that a `data.yaml` names."""
+    if "kpt_shape" in content:
+        raise ValueError(f"{path} is for key points. Export the data set for segmentation.")
     given, content = (
         content["names"],
         {SPLITS.get(folded(str(k)), k): v for k, v in content.items()},
@@ -361,16 +369,18 @@ def read_yolo(path: Path, content: Mapping[str, Any]) -> list[Entry]:
         images = list(_yolo_images(path, content, split))
         if not seen.issuperset(images):  # `val` is required, so it often repeats `train`
             entries += [_yolo_entry(image, names, split) for image in images]
-        seen.update(images)
+        seen.update(images if split == "train" else ())
     return entries
 
-# %% ../../nbs/data/annotations.ipynb #f4012629
+# %% ../../nbs/data/annotations.ipynb #fae60676
 def _from_json(path: Path, content: Any, finder: Finder, options: ReadOptions) -> list[Entry]:
     if not isinstance(content, dict) or not content:
         return []
     if "shapes" in content:
         return [read_labelme(path, content, finder)]
     if content.keys() >= {"images", "annotations"}:
+        if any("caption" in each for each in content["annotations"][:1]):
+            return []
         return _entries(path, read_coco(path, content), finder)
     if content.keys() >= {"project", "metadata", "file"}:
         raise ValueError(f"{path} is a project of VIA 3, which is not read. Export it as COCO.")
@@ -394,29 +404,46 @@ def _from_file(path: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
     return []
 
 
-def read_annotations(path: Path, options: ReadOptions) -> list[Entry]:
-    """From one annotation file, or from all those below a folder."""
+def _read(file: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
+    """`_from_file`, with errors that name the file."""
+    try:
+        return _from_file(file, finder, options)
+    except (
+        json.JSONDecodeError,
+        UnicodeError,
+        ElementTree.ParseError,
+        yaml.YAMLError,
+        RecursionError,
+    ) as error:
+        raise ValueError(f"Cannot read {file} ({error}). Save it again, as UTF-8.") from None
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{file} lacks what its format requires ({error}). Export it again."
+        ) from None
+
+
+def read_annotations(path: Path, options: ReadOptions, split: str | None = None) -> list[Entry]:
+    """From one annotation file, or from all those below a folder.
+
+    A fault stops nothing if it is in a file of another split than `split`, or in a `data.yaml`
+    that was left beside another export.
+    """
     root = path if path.is_dir() else path.parent
     root = root.parent if folded(root.name) == "annotations" else root
     names = walk(str(path)) if path.is_dir() else [str(path)]
-    entries, finder = [], Finder(root)
+    entries, faults, finder = list[Entry](), list[Exception](), Finder(root)
     for file in (
         Path(n) for n in names if suffix_of(n) in (".json", ".xml", ".yaml", ".yml", ".csv")
     ):
         try:
-            entries += _from_file(file, finder, options)
-        except (
-            json.JSONDecodeError,
-            UnicodeError,
-            ElementTree.ParseError,
-            yaml.YAMLError,
-            RecursionError,
-        ) as error:
-            raise ValueError(f"Cannot read {file} ({error}). Save it again, as UTF-8.") from None
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(
-                f"{file} lacks what its format requires ({error}). Export it again."
-            ) from None
+            entries += _read(file, finder, options)
+        except (ValueError, FileNotFoundError) as error:
+            own = split_of_folder(file.parent, root) or split_in(file.stem).split
+            if own in (None, split) and not isinstance(error, FileNotFoundError):
+                raise
+            faults.append(error)
+    if faults and not entries:
+        raise faults[0]
     if not path.is_dir():  # a file that was asked for by name is used whatever that name says
         several = len({entry.split for entry in entries}) > 1
         return entries if several else [entry._replace(split=None) for entry in entries]

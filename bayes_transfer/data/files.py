@@ -74,7 +74,7 @@ def image_files(folder: Path) -> list[Path]:
     """Every image below `folder`."""
     return [Path(path) for path in walk(str(folder)) if is_image(path)]
 
-# %% ../../nbs/data/files.ipynb #9d07f9c1
+# %% ../../nbs/data/files.ipynb #bf2bd5cf
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation"), "val"
 )
@@ -94,13 +94,20 @@ def split_in(name: str) -> SplitName:
     return SplitName(splits.pop() if len(splits) == 1 else None, rest)
 
 
+def _split_among_siblings(folder: Path) -> str | None:
+    """`val2017` names a split outright, and `cells_test` only beside the likes of `cells_train`."""
+    split, rest = split_in(folder.name)
+    if not split or re.fullmatch(r"(\d+|masks?|annotations?|seg|gt| )*", rest):
+        return split
+    others = (split_in(entry.name) for entry in entries(folder.parent))
+    return split if any(name.rest == rest and name.split != split for name in others) else None
+
+
 def split_of_folder(folder: Path, root: Path) -> str | None:
-    """The split that a folder, or one between it and `root`, is named for, as `val2017` is."""
-    names = map(split_in, Path(os.path.relpath(folder, root)).parts)
-    plain = r"(\d+|masks?|annotations?|seg|gt| )*"
-    return next(
-        (name.split for name in names if name.split and re.fullmatch(plain, name.rest)), None
-    )
+    """The split that a folder, or one between it and `root`, is named for."""
+    parts = Path(os.path.relpath(folder, root)).parts
+    folders = (root.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1))
+    return next(filter(None, map(_split_among_siblings, folders)), None)
 
 # %% ../../nbs/data/files.ipynb #ef271f49
 Matches = Sequence[str]

@@ -62,7 +62,7 @@ def _from_array(value: Any) -> Raw:
         )
     return RawImage(array, 8 * array.itemsize)
 
-# %% ../../nbs/data/images.ipynb #a9aeae96
+# %% ../../nbs/data/images.ipynb #0f78623f
 def _from_image(image: Image.Image) -> Raw:
     if not image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
         return image
@@ -84,7 +84,8 @@ def _from_file(path: Path, least: int | None = None) -> Raw:
     with path.open("rb") as file:
         if _HEIF.match(file.read(40)):
             return _from_heif(path)
-    with Image.open(path) as image:
+    # Given a path, Pillow maps a grey TIFF into memory, and loses its turn.
+    with path.open("rb") as file, Image.open(file) as image:
         check_size(image.width * image.height)
         if least:
             image.draft(None, (least, least))

@@ -38,17 +38,17 @@ from bayes_transfer.data.tables import (
     sheets,
 )
 
-# %% ../../nbs/data/labels.ipynb #88b9caa4
+# %% ../../nbs/data/labels.ipynb #1a5c4d72
 _SPLIT_HEADINGS = {"set", "subset", "partition", "dataset", "data set", "phase"}
 
 
 def split_column(table: Table) -> str | None:
-    """The vaguer headings count only if every cell below them is a split."""
+    """The vaguer headings count only if most cells below them are splits."""
     headings = list(table.cells)
     found = table.options.chosen("split", headings, table.name)
     found += [heading for heading in headings if folded(heading) == "split"]
     vague = [heading for heading in headings if folded(heading) in _SPLIT_HEADINGS]
-    found += [h for h in vague if all(folded(c) in SPLITS for c in table.cells[h].unique())]
+    found += [h for h in vague if table.cells[h].map(folded).isin(SPLITS).mean() > 0.5]
     return found[0] if found else None
 
 
@@ -70,7 +70,7 @@ def _in_split(table: Table, split: str) -> pd.DataFrame:
 
 
 def has_split(source: Path | pd.DataFrame, split: str, options: ReadOptions = AUTO) -> bool:
-    """The top of a table shows, far sooner than the whole, if it has no column of splits."""
+    """Whether a table has rows in a split. It is read whole only if a heading may name splits."""
     signs = {"split", *_SPLIT_HEADINGS, *map(folded, options.wanted("split"))}
     offered = sheets(source, options) if isinstance(source, Path) else [frame_sheet(source[:0])]
     if not any(

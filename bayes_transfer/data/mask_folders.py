@@ -6,7 +6,7 @@
 __all__ = ['MASK_WORDS', 'IMAGE_WORDS', 'Key', 'CLASS_LISTS', 'words', 'Matched', 'in_two_folders', 'among',
            'read_paired_folders', 'read_mixed', 'class_list_for', 'read_voc']
 
-# %% ../../nbs/data/mask_folders.ipynb #dd19bbc0
+# %% ../../nbs/data/mask_folders.ipynb #eba3c127
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ from ..basics.checks import listing
 from ..basics.progress import log
 from .dataset import folded
 from .entries import Entry
-from .files import image_files, split_in, split_of_folder
+from .files import image_files, is_image, split_in, split_of_folder
 from .mask_values import Coding, read_codes
 from .masks import MaskFile
 
@@ -133,16 +133,21 @@ def class_list_for(mask: Path, root: Path) -> Path | None:
     paths = (folder / name for folder in (*folders, root.resolve().parent) for name in CLASS_LISTS)
     return next(filter(Path.is_file, paths), None)
 
-# %% ../../nbs/data/mask_folders.ipynb #1fb46179
+# %% ../../nbs/data/mask_folders.ipynb #814fd577
 def _voc_splits(home: Path) -> dict[str, str]:
     """Each image's split, by its name. Of two splits, the one that is not trained on wins."""
     lists = sorted(home.glob("ImageSets/Segmentation/*.txt"))
+    lists = lists or [p for p in home.glob("ImageSets/Main/*.txt") if not split_in(p.stem).rest]
     return {
-        line.strip(): split
+        name: split
         for split in ("train", "val", "test")
         for path in lists
         if split_in(path.stem).split == split
         for line in path.read_text("utf-8-sig").splitlines()
+        for name in (
+            line.strip(),
+            *(Path(word).stem for word in line.split()[:1] if is_image(word)),
+        )
     }
 
 
@@ -155,7 +160,9 @@ def read_voc(root: Path) -> list[Entry]:
         if bare := [image.name for image, masks in found.items() if not masks]:
             log.info(f"Passing over {len(bare)} images that have no mask: {listing(bare, 3)}")
         for image, (mask, *_) in ((image, masks) for image, masks in found.items() if masks):
-            split = splits.get(image.relative_to(images).with_suffix("").as_posix(), own)
+            split = splits.get(image.relative_to(images).with_suffix("").as_posix()) or splits.get(
+                image.stem, own
+            )
             blank = (home / "labelmap.txt").exists() and not read_codes(mask, Coding()).any()
             entries.append(Entry(image, MaskFile(mask), split, blank))
     return entries

@@ -32,14 +32,16 @@ from .named import NAMED_MASKS, check_split, is_name
 from .options import AUTO, ReadOptions
 from .outlines import Outlines, class_names, oriented
 
-# %% ../../nbs/data/mask_sets.ipynb #c1091079
-def _found(root: Path, options: ReadOptions) -> list[Entry]:
+# %% ../../nbs/data/mask_sets.ipynb #186b612a
+def _found(root: Path, split: str, options: ReadOptions) -> list[Entry]:
     if not root.exists():
         raise FileNotFoundError(
             f"{root} does not exist. Give a path, or one of: {listing(NAMED_MASKS)}."
         )
     found = mask_folders.read_paired_folders(root) or mask_folders.read_voc(root)
-    if not (found := found or read_annotations(root, options) or mask_folders.read_mixed(root)):
+    if not (
+        found := found or read_annotations(root, options, split) or mask_folders.read_mixed(root)
+    ):
         raise FileNotFoundError(
             f"{root} needs the folders images/ and masks/, with a mask named like each image, or "
             "x_mask.png beside each x.jpg, or an export of COCO, LabelMe, CVAT, VIA, VOC or YOLO."
@@ -52,7 +54,7 @@ def has_validation(data: Any, options: ReadOptions = AUTO) -> bool:
     if is_name(data) or not isinstance(data, str | os.PathLike):
         return False
     with warnings.catch_warnings(action="ignore"):  # opening it gives the same warnings
-        return entries.has_validation(_found(Path(data).expanduser(), options))
+        return entries.has_validation(_found(Path(data).expanduser(), "val", options))
 
 
 def _named(name: str, split: str) -> tuple[list[Entry], dict[int, str]]:
@@ -68,14 +70,16 @@ def _from_path(
     root: Path, split: str, options: ReadOptions, first: bool
 ) -> tuple[list[Entry], dict[int, str]]:
     """The entries, and the classes by their codes if the files name them."""
-    found = entries.with_masks(entries.in_split(_found(root, options), split, str(root)), str(root))
+    found = entries.with_masks(
+        entries.in_split(_found(root, split, options), split, str(root)), str(root)
+    )
     found = entries.annotated(found, options.unannotated, str(root), first)
     if not isinstance(found[0].mask, Outlines):
         return found, {}
     outlines = oriented([entry.mask for entry in found], options.orientation)
     return [Entry(each.image, each) for each in outlines], class_names(outlines)
 
-# %% ../../nbs/data/mask_sets.ipynb #300cdfeb
+# %% ../../nbs/data/mask_sets.ipynb #56e315a3
 def _by_names(names: dict[int, str], ignore: Any) -> Reading:
     void = [255, *(code for code, name in names.items() if name.lower() in VOID_NAMES)]
     extra = [] if ignore is None else [ignore] if isinstance(ignore, str | int) else ignore
@@ -98,7 +102,7 @@ def open_masks(
         raise TypeError(
             f"Segmentation data is a folder or a file, or one of: {listing(NAMED_MASKS)}."
         )
-    said = {k: v for k in ("unannotated", "orientation") if (v := getattr(options, k))}
+    said = {k: v for k in ("columns", "unannotated", "orientation") if (v := getattr(options, k))}
     remembered: Any = {**(reading.options if reading else {}), **said}
     root, options = Path(data).expanduser(), replace(options, **remembered)
     found, names = (

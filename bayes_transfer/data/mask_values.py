@@ -6,7 +6,7 @@
 __all__ = ['Codes', 'COLOUR', 'NO_DATA', 'NOISE', 'WIDE', 'code_of', 'colours_of', 'spelled', 'Coding', 'is_jpeg', 'read_codes',
            'infer_coding', 'numbers_objects', 'apart', 'are_blurred', 'find_levels', 'snapped']
 
-# %% ../../nbs/data/mask_values.ipynb #8508653e
+# %% ../../nbs/data/mask_values.ipynb #64dba7fa
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,8 +20,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from ..basics.checks import library
-from .raw_files import TIFF_SIGNATURES, UNREADABLE, read_raw
+from .raw_files import TIFF_SIGNATURES, UNREADABLE, read_tiff
 from .windows import Array
 
 # %% ../../nbs/data/mask_values.ipynb #af38968f
@@ -55,9 +54,9 @@ class Coding:
     smooth: bool = False  # values between the classes' own are blur
     instances: bool = False  # the values number the objects of one class
 
-# %% ../../nbs/data/mask_values.ipynb #20a97660
+# %% ../../nbs/data/mask_values.ipynb #c505cb37
 def _from_pages(pages: Array) -> Array:
-    if pages.shape[2] == 1 or (pages == pages[..., :1]).all():
+    if pages.shape[2] == 1 or (pages.shape[2] == 3 and (pages == pages[..., :1]).all()):  # grey
         return pages[..., 0]
     if any(len(np.unique(page[page != 0])) > 1 for page in np.moveaxis(pages, 2, 0)):
         raise ValueError(
@@ -72,11 +71,9 @@ def _from_pages(pages: Array) -> Array:
 def _tiff_codes(path: Path) -> Codes | None:
     """It is None for a file that Pillow reads as it is meant."""
     with path.open("rb") as file:
-        if not file.read(4).startswith(TIFF_SIGNATURES) or (raw := read_raw(path)) is None:
-            return None
-    with library("tifffile", "tifffile", "TIFF").TiffFile(path) as file:
-        if {"Z", "T"} & set(file.series[0].axes):
-            raise ValueError("its pages are slices or times, and not classes. Give one to a file")
+        is_tiff = file.read(4).startswith(TIFF_SIGNATURES)
+    if not is_tiff or (raw := read_tiff(path, is_mask=True)) is None:
+        return None
     values = _from_pages(raw.values).astype(float)
     missing = ~(abs(values) < COLOUR)  # NaN, or the largest number that the type can hold
     if ((values := np.where(missing, 0, values)) % 1).any():
@@ -164,7 +161,7 @@ def infer_coding(paths: Sequence[Path], by_colour: bool = False) -> Coding:
         return Coding(by_colour=True, backdrop=next(unused))
     return Coding(by_colour or _needs_colours(paths))
 
-# %% ../../nbs/data/mask_values.ipynb #a1424d3b
+# %% ../../nbs/data/mask_values.ipynb #40e328e0
 def _in_one_piece(codes: Codes) -> list[bool]:
     values, index = np.unique(codes, return_inverse=True)
     index = index.reshape(codes.shape) + 1
@@ -174,7 +171,7 @@ def _in_one_piece(codes: Codes) -> list[bool]:
 
 
 def numbers_objects(paths: Sequence[Path], values: list[set[int]], coding: Coding) -> bool | None:
-    """Whether masks with these values number their objects. It is None if they only may."""
+    """Whether masks with these values number their objects, or None if that is in doubt."""
     objects = [{v for v in each if v > 0 and (v != 255 or 254 in each)} for each in values]
     counts = {len(each) for each in objects} - {0}
     counting = len(counts) > 2 and all(max(each, default=0) == len(each) for each in objects)

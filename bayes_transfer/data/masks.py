@@ -38,7 +38,7 @@ from bayes_transfer.data.mask_values import (
     spelled,
 )
 
-# %% ../../nbs/data/masks.ipynb #9336344c
+# %% ../../nbs/data/masks.ipynb #62041416
 IGNORED = 255
 VOID_NAMES = ("void", "unlabelled", "unlabeled", "__ignore__")
 
@@ -51,7 +51,7 @@ class Reading:
     table: dict[int, int]
     coding: Coding = Coding()
     ignored: tuple[str, ...] = ()  # by name, for polygons
-    options: dict[str, str] = field(default_factory=dict)  # `unannotated` and `orientation`
+    options: dict[str, Any] = field(default_factory=dict)  # the reading options that were given
 
     def stored(self) -> dict[str, Any]:
         table = [list(entry) for entry in self.table.items()]

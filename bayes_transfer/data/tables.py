@@ -83,7 +83,7 @@ def _separated(path: Path, lines: list[str], separator: str, count: int | None) 
     except csv.Error as error:
         raise ValueError(f"Cannot read {path} ({error}). Look for an unclosed quote.") from None
 
-# %% ../../nbs/data/tables.ipynb #479e2cf7
+# %% ../../nbs/data/tables.ipynb #b522587b
 def cell_text(value: Any) -> str:
     """A typed value, as a cell of a text file would hold it."""
     if isinstance(value, str):
@@ -108,10 +108,11 @@ def listed_in(text: str) -> list[str] | None:
     ):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(source)
-            value = value.get("choices", [text]) if isinstance(value, dict) and value else value
+            if isinstance(value, dict):
+                value = value.get("choices", [key for key, ticked in value.items() if ticked])
             entries = value if pd.api.types.is_list_like(value) else [value]
             return [cell_text(entry).strip() for entry in entries]
-    return [entry.strip() for entry in text[1:-1].split(",")]
+    return None if text[0] in text[1:] else [entry.strip() for entry in text[1:-1].split(",")]
 
 
 def frame_sheet(frame: pd.DataFrame) -> Sheet:
@@ -149,7 +150,7 @@ def _worksheets(path: Path) -> list[Sheet]:
 
 
 def sheets(path: Path, options: ReadOptions) -> list[Sheet]:
-    """The likeliest come first."""
+    """Each worksheet of a file, or its text by each separator, the commonest separator first."""
     dataset.check_bytes(path, MOST_BYTES)
     if zipfile.is_zipfile(path) or path.suffix.lower() == ".xls":
         return _worksheets(path)

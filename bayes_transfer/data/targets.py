@@ -58,7 +58,7 @@ def _labelled(images: ImageDataset, blank: Sequence[bool]) -> ImageDataset:
     kept = images.subset(labelled_rows(images.name, images.names, blank))
     return replace(kept, read_as=images.read_as | {"unlabelled": int(sum(blank))})
 
-# %% ../../nbs/data/targets.ipynb #1418e972
+# %% ../../nbs/data/targets.ipynb #b5784ed3
 def _written_with(texts: pd.Series, mark: str) -> pd.Series:
     """Which texts are numbers, if this is the decimal mark."""
     point, other = map(re.escape, (mark, ".,".replace(mark, "")))
@@ -67,16 +67,19 @@ def _written_with(texts: pd.Series, mark: str) -> pd.Series:
 
 
 def _decimal_marks(images: ImageDataset, texts: pd.Series, earlier: str | None) -> str:
-    """The decimal mark that the cells show. It is empty if they show none, and may be both."""
+    """The decimal marks that the cells show: none, one or both. It refuses an ambiguous column."""
     point, comma = (_written_with(texts, mark) for mark in ".,")
     shown = "." * bool((point & ~comma).any()) + "," * bool((comma & ~point).any())
     doubtful = texts[point & comma & texts.str.contains("[.,]")]
-    if len(shown) == 1 or not len(doubtful):
-        return shown
     delimiter = (images.read_as or {}).get("delimiter")
-    hundreds = delimiter and texts.str.fullmatch(r"-?[1-9]\d\d").any()
+    # In a workbook or a DataFrame, 1.125 may be a typed number beside text with decimal commas.
+    may_be_typed = shown == "," and not delimiter and doubtful.str.fullmatch(r".*\.\d\d[1-9]").any()
+    if not len(doubtful) or (len(shown) == 1 and not may_be_typed):
+        return shown
+    whole = r"-?\d+" if doubtful.str.endswith("0").any() else r"-?[1-9]\d\d"
+    mixed = delimiter and texts.str.fullmatch(whole).any()
     if not shown and (
-        earlier or not (doubtful.str.contains(",").any() or hundreds or delimiter == ";")
+        earlier or not (doubtful.str.contains(",").any() or mixed or delimiter == ";")
     ):
         return earlier or ""
     raise ValueError(
@@ -99,6 +102,7 @@ def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageData
     texts = (
         given.str.normalize("NFKC")
         .str.replace("\u2212", "-")
+        .str.removesuffix("%")
         .str.replace(r"(?<=\d)[ '’](?=\d{3}\b)", "", regex=True)
         .str.strip()
     )
@@ -164,9 +168,9 @@ def _from_text(
         for row in cells.to_numpy()
     ]
 
-# %% ../../nbs/data/targets.ipynb #bfba27e0
+# %% ../../nbs/data/targets.ipynb #b62dbed3
 def _unpacked(cells: pd.DataFrame) -> pd.DataFrame:
-    """A column for each tag, if every cell of the only column is as long a row of bits."""
+    """A column for each tag, if the only column holds rows of zeros and ones of one length."""
     if cells.shape[1] > 1:
         return cells
     rows = [re.sub(r"""\.0+|[\[\]()"',;|\s]""", "", text) for text in cells.iloc[:, 0]]
@@ -186,12 +190,14 @@ def _are_bits(cells: pd.DataFrame) -> bool:
     """A single column counts only if its heading could be a tag's name."""
     bits = cells.apply(as_bits).to_numpy()
     if cells.shape[1] > 1:
-        return bool((bits >= 0).sum() > (bits < 0).sum())
+        return bool((bits >= 0).sum() > ((bits < 0) & (cells != "-1").to_numpy()).sum())
     return not is_generic(cells.columns[0]) and (bits >= 0).any() and not (bits < 0).any()
 
 
 def _from_bits(images: ImageDataset, cells: pd.DataFrame) -> pd.DataFrame:
     """1 for yes, 0 for no and NaN for unknown."""
+    if cells.isin(["✓", "✔"]).any(axis=None):  # beside ticks, a cross is a no
+        cells = cells.replace(["x", "X", "✗", "✘"], "no")
     bits = cells.apply(as_bits)
     for heading, texts in cells.items():
         _refuse(images, texts, (bits[heading] < 0).tolist(), "0 or 1, or yes or no")

@@ -67,7 +67,7 @@ def _range_for(low: float, high: float) -> tuple[float, float]:
         return 0.0, float(top)
     return low, high if high > low else low + 1
 
-# %% ../../nbs/data/windows.ipynb #f69e71ba
+# %% ../../nbs/data/windows.ipynb #fb847f1b
 class Window(NamedTuple):
     """The values that become black and white: one of each, or one for each channel."""
 
@@ -127,7 +127,7 @@ class Window(NamedTuple):
         """This window in terms of an image of another depth or polarity, the likeliest first."""
         top, own = (max(2**bits - 1, 1) for bits in (image.bits, self.bits or 0))
         own = self.high[0] if self.is_a_whole_range else own
-        for ratio in (1,) if self.bits is None else (top / own, 1):
+        for ratio in (1,) if self.bits in (None, image.bits) else (top / own, 1):
             low, high = (tuple(ratio * end for end in ends) for ends in (self.low, self.high))
             if image.bits and image.inverted != self.inverted:
                 yield self._replace(
@@ -152,7 +152,7 @@ def blending(count: int) -> Array:
     colours = np.array([colorsys.hsv_to_rgb(hue % 1, 1, 1) for hue in hues[:count]], np.float32)
     return np.ones((1, 3), np.float32) if count == 1 else colours / colours.sum(0).clip(1)
 
-# %% ../../nbs/data/windows.ipynb #8c371589
+# %% ../../nbs/data/windows.ipynb #18d0f820
 def _outside(image: RawImage, window: Window) -> str:
     low, high = _percentiles(image.thinned().values)
     return (
@@ -221,6 +221,8 @@ class Decoding:
 
     def chosen(self, image: RawImage) -> RawImage:
         """The image with only the channels that are used."""
+        if self.windows and not (self.count or self.channels or self.given):
+            image = image._replace(values=image.values[..., :3])  # format 3 left out a fourth band
         self.check_count(count := image.values.shape[2])
         if not self.channels or count == 1:
             return image
@@ -272,7 +274,7 @@ class Decoding:
 
 PLAIN = Decoding()
 
-# %% ../../nbs/data/windows.ipynb #44f4134f
+# %% ../../nbs/data/windows.ipynb #ffc26f26
 def _for_a_model_of_8_bits(decoding: Decoding, name: str, images: Sequence[RawImage]) -> Decoding:
     found = decoding.fitted(images)
     if found.blends or not all(window.is_a_whole_range for window in found.windows):
@@ -305,9 +307,10 @@ def for_later(
     for window in recorded:
         alike = (i for i in images if (i.bits, i.inverted) == (window.bits, window.inverted))
         same = [decoding.chosen(i) for i in alike if i.bits != 8 and not i.is_widened]
-        if same and (window.clips(same) or window.flattens(same)):
+        peak = max((window.levels(image)[2] for image in same), default=1)
+        if same and (window.clips(same) or (peak < 1 / 4 and window.flattens(same))):
             finding = f"{name} has {_outside(same[0], window)}."
-            if len(same) > 2 or window.clips(same):
+            if window.clips(same) or (len(same) > 2 and peak < 1 / 8):
                 raise ValueError(finding)
-            warnings.warn(finding, stacklevel=4)  # one or two may just be dark
+            warnings.warn(finding, stacklevel=4)  # they may just be dark
     return decoding

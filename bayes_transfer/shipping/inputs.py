@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from ..data.images import Picture
 from ..data.windows import EIGHT_BITS, Array, Decoding, RawImage, blending
 
-# %% ../../nbs/shipping/inputs.ipynb #887202cb
+# %% ../../nbs/shipping/inputs.ipynb #d791547e
 class Input(nn.Module):
-    """Turns a file's input, of N × height × width × channels, into RGB from 0 to 255."""
+    """Turns an ONNX file's input, of N × height × width × channels, into RGB from 0 to 255."""
 
     def __init__(self, decoding: Decoding) -> None:
         super().__init__()

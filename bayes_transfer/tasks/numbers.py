@@ -27,7 +27,7 @@ from ..networks.predictor import Averaged
 from .task import Task, refuse_ignore
 from ..uncertainty import Array
 
-# %% ../../nbs/tasks/numbers.ipynb #0781b225
+# %% ../../nbs/tasks/numbers.ipynb #ce8dde7b
 def _seen_bounds(numbers: Array, heading: str) -> list[float | None]:
     least, most = float(numbers.min()), float(numbers.max())
     low, high = 0.0 if least >= 0 else None, 0.0 if most <= 0 else None
@@ -36,13 +36,15 @@ def _seen_bounds(numbers: Array, heading: str) -> list[float | None]:
     if (
         least >= 0
         and most <= 100
-        and (most == 100 or re.search(r"%|per ?cent|pct", folded(heading)))
+        and ((numbers == 100).sum() > (least > 0) or re.search(r"%|per ?cent|pct", folded(heading)))
     ):
         high = 100.0
     values, counts = np.unique(numbers, return_counts=True)
-    is_scale = bool(re.search(r"rating|grade|stars|severity", folded(heading)))
+    is_scale = bool(
+        re.search(r"(?<![a-z])(rating|grade|star|severity)s?(?![a-z])", folded(heading))
+    )
     is_scale |= values.tolist() == [1, 2, 3, 4, 5] and not re.search(r"count|num", folded(heading))
-    if is_scale and not (values % 1).any():
+    if is_scale and most - least <= 10 and not (values % 1).any():
         return [least, most]
     piled = (
         ends[0] >= max(5, len(numbers) / 10, 2 * ends[1:2].sum()) for ends in (counts, counts[::-1])
