@@ -13,7 +13,15 @@ from typing import Any
 import pandas as pd
 
 from bayes_transfer.reports.tables import markdown
-from benchmarks import budget, exports, next_week, other_tasks, quality_tables, unpinned
+from benchmarks import (
+    budget,
+    exports,
+    hidden_groups,
+    next_week,
+    other_tasks,
+    quality_tables,
+    unpinned,
+)
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
@@ -75,7 +83,11 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     **{name: partial(_drawn, name) for name in ("scores", "claims", "controls", "tuning")},
     **{table.__name__: partial(_quality, table) for table in quality_tables.TABLES},
     "unpinned": partial(unpinned.table, KEPT / "default"),
-    **{name: partial(_figures, name) for name in ("inputs", "scaling", "memory", "run")},
+    **{name: partial(_figures, name) for name in ("inputs", "reading", "scaling", "memory", "run")},
+    **{
+        f"groups_{name}": partial(hidden_groups.table, KEPT / "groups", name)
+        for name in hidden_groups.BACKBONES
+    },
     "update": partial(_figures, "update", "step"),
     "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),
     **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
