@@ -124,8 +124,8 @@ def test_copies_and_groups_stay_together_across_updates():
     assert len(set(model._fit.stock.groups)) == 6
     pixels, labels = independent(60, 0)  # digits have clusters of their own, by writer
     brighter = [np.minimum(each, 250) + 5 for each in pixels[:20]]
-    groups = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock.groups
-    assert np.array_equal(groups[60:], groups[:20]) and len(set(groups)) > 55
+    stock = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock
+    assert np.array_equal(stock.groups[60:], stock.groups[:20]) and len(set(stock.copies)) == 60
     with pytest.warns(UserWarning, match="fitted with groups"):
         model.update(digits(80, 90))
 
