@@ -1,6 +1,7 @@
 import socket
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,13 @@ def colour_images(per_class, seed):
     for image, label in zip(images, labels, strict=True):
         image[..., label] += 50
     return images, np.array(CLASSES)[labels]
+
+
+def unpacked(name, folder):
+    """The folder, with an archive of tests/stored unpacked in it."""
+    with tarfile.open(Path(__file__).parent / "stored" / name) as archive:
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def write_folders(root, images, labels):

@@ -6,13 +6,11 @@ import os
 import shutil
 import subprocess
 import sys
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TinyNet, colour_images, head_examples, stripes
+from helpers import TinyNet, colour_images, head_examples, stripes, unpacked
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
@@ -80,10 +78,7 @@ def test_names_that_are_not_utf8(photos, small_timm, tmp_path):
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(Path(__file__).parent / "stored" / "model-3.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpacked("model-3.tar.xz", tmp_path_factory.mktemp("stored"))
 
 
 def wanted(stored, name):

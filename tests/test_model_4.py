@@ -1,12 +1,11 @@
 """Stored models of format 4 open whole, with their record of what they have seen."""
 
 import json
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
+from helpers import unpacked
 from scenes import COLOURS, TAGS, fit, independent, load, objects, striped
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*of these images")
@@ -14,10 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*of these images")
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(Path(__file__).parent / "stored" / "model-4.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpacked("model-4.tar.xz", tmp_path_factory.mktemp("stored"))
 
 
 DEEP = [np.uint16(29_000 + 3 * each.astype(int)) for each in independent(3, 0)[0]]

@@ -1,14 +1,13 @@
 """Programs and files of earlier releases keep working."""
 
 import json
-import tarfile
 from pathlib import Path
 
 import numpy as np
 import public
 import pytest
 import torch
-from helpers import STORED_FIT, TinyNet, colour_images, stripes
+from helpers import STORED_FIT, TinyNet, colour_images, stripes, unpacked
 from victim import counting
 
 import bayes_transfer as bt
@@ -54,10 +53,7 @@ def test_every_released_flag_and_notebook_parameter_is_there(part):
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    with tarfile.open(STORED / "formats.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return folder
+    return unpacked("formats.tar.xz", tmp_path_factory.mktemp("stored"))
 
 
 def wanted(stored, name):

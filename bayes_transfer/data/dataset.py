@@ -280,7 +280,7 @@ class ImageDataset:
             warnings.warn(f"Skipping {bad} images of {self.name}:\n{lines}", stacklevel=2)
         return good
 
-# %% ../../nbs/data/dataset.ipynb #5ea168b0
+# %% ../../nbs/data/dataset.ipynb #d5be24d9
 MULTI_LABEL = "Several labels an image make a multi-label task: pass task='multilabel' (--task)."
 REGRESSION = "To predict a number, pass task='regression' (--task regression)."
 _BLANK = re.compile(r"\s*(#(N/A|NV|[A-Z/0]+[!?])\s*)?")
@@ -322,7 +322,7 @@ def labelled_rows(name: str, files: Sequence[str], blank: Sequence[bool]) -> Ind
 
 
 def _refuse_blanks(name: str, pictures: Sequence[Picture], labels: NDArray[Any]) -> None:
-    errors = [v for v in set(labels.tolist()) if isinstance(v, str) and _BLANK.fullmatch(v)]
+    errors = [v for v in set(labels.tolist()) if isinstance(v, str) and is_blank(v)]
     if len(rows := np.flatnonzero(pd.isna(labels) | pd.Series(labels).isin(errors))):
         names = listing(Path(pictures[i].name).name for i in rows.tolist())
         shown = f" (found {listing(sorted(filter(str.strip, errors)))})" * any(

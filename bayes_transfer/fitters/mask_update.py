@@ -30,7 +30,7 @@ from ..networks.predictor import Predictor
 from ..training.records import Chosen
 from ..uncertainty import Array
 
-# %% ../../nbs/fitters/mask_update.ipynb #ccc6e78f
+# %% ../../nbs/fitters/mask_update.ipynb #888a85fe
 class MaskUpdate(Update):
     def _in_new_terms(self) -> Stock:
         """New classes come after the old, whose numbers therefore stand."""
@@ -53,9 +53,8 @@ class MaskUpdate(Update):
         log.info(f"  {len(replacing)} of them are known, and get their new masks")
         total = len(stock) + len(taken) - len(replacing)
         count = min(by_pixels.pixels_for(total), stock.targets.shape[1])
-        same_classes = len(self.images.classes) == len(
-            self.fit.classes
-        )  # a new one may have a side
+        # A new class may have a side, and its flip has not been checked.
+        same_classes = len(self.images.classes) == len(self.fit.classes)
         flip = self.fit.recipe.flip and same_classes and total <= by_pixels.MIRRORED
         found = pixel_rows.read_rows(net, examples.train, examples.seen.ids, count, flip, hardware)
         rows = pixel_rows.stacked(track(found, len(examples.train), "features"))

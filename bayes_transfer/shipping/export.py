@@ -70,7 +70,7 @@ def _gap(graph: Graph, run: Runner, pictures: Sequence[Picture]) -> float:
         gaps.append(abs(run(values)[run.names[0]] - wanted).max())
     return float(np.max(gaps))
 
-# %% ../../nbs/shipping/export.ipynb #e7312d6b
+# %% ../../nbs/shipping/export.ipynb #f2e9c72f
 MOST_SHIFT = 0.05
 
 
@@ -85,8 +85,9 @@ class Measured(NamedTuple):
 
 def _measured(fit: Fit, runs: Sequence[Runner], images: ImageDataset) -> Measured:
     rows, labelled = [], any(x is not None for x in (images.labels, images.values, images.masks))
+    taken = Input(fit.decoding)
     for row, picture in enumerate(track(images.pictures, len(images), "measuring")):
-        pixels, found, seconds = Input(fit.decoding).of(picture), [], []
+        pixels, found, seconds = taken.of(picture), [], []
         for run in runs:
             start = time.perf_counter()
             found.append(run(pixels))
