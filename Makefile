@@ -8,7 +8,7 @@ PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
 	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks \
-	bench-export bench-groups
+	bench-export bench-groups bench-against
 
 install: .venv/notebooks.stamp
 
@@ -103,6 +103,9 @@ bench-export: install
 
 bench-groups: install
 	$(BIN)/python -m benchmarks.hidden_groups $(ONLY)
+
+bench-against: install
+	$(BIN)/python -m benchmarks.against $(or $(COMMIT),HEAD)
 
 bench-default: install
 	$(BIN)/python -m benchmarks.unpinned $(ONLY)

@@ -5,136 +5,163 @@
 # %% auto #0
 __all__ = ['AnyModel', 'MODELS', 'model_of', 'fit', 'load']
 
-# %% ../nbs/interface/api.ipynb #7ef8fa0c
+# %% ../nbs/interface/api.ipynb #5ea43f1c
 import copy
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
 from torch import nn
 
-from .basics import ranks
-from .basics.checks import flag, number, one_of, whole
-from .basics.progress import log
 from .classification import Classifier
 from .data.options import ReadOptions
-from .default.head_prior import HeadPrior
-from .fitters.fitter import Fit, Fitter
-from .fitters.request import Request
-from .models import replacing
-from .models.folder import INDEX, holds, model_folder, read_model, write_model
+from .methods.head_prior import HeadPrior
+from .methods.leaks import new_to_prior, without_leaks
+from .methods.problem import Method, Problem
+from .methods.reading import DataOptions
+from .methods.resolve import Arguments, announce, checked_method, fit_key
+from .models import overwriting
 from .models.model import Model
+from .models.state import TASKS, ModelState, fitted_state, next_steps
+from .models.store import INDEX, holds, model_folder, read_model, write_model
 from .networks import hardware
-from .networks.backbones import Backbone, open_backbone
-from .prior import GaussianPrior
-from .recipes.methods import checked_scale
+from .networks.backbones import Backbone, open_backbone, rebuild
+from .prior import Prior
 from .regression import Regressor
 from .segmentation import Segmenter
 from .source.loading import load_prior
-from .storage.files import PathLike
-from .storage.work import Work
 from .tagging import Tagger
-from .tasks.examples import TASKS, Examples, Intake
+from .training.settings import checked_scale
+from .utils.checkpoints import RunCache
+from .utils.checks import flag, number, one_of, whole
+from .utils.distributed import ALONE, join
+from .utils.files import PathLike
+from .utils.progress import Stopwatch, log, overall_progress
 
-# %% ../nbs/interface/api.ipynb #0519d5b2
+# %% ../nbs/interface/api.ipynb #c4d06875
 AnyModel = Classifier | Segmenter | Tagger | Regressor
 MODELS: dict[str, type[AnyModel]] = {m.task: m for m in (Classifier, Segmenter, Tagger, Regressor)}
 
 
-def model_of(fit: Fit) -> AnyModel:
-    return MODELS[fit.task.name](fit)
+def model_of(state: ModelState) -> AnyModel:
+    """Wrap a model's state in the class for its task, such as `Classifier` or `Segmenter`."""
+    return MODELS[state.task.name](state)
 
 
-def _prior(prior: Any) -> GaussianPrior | HeadPrior | None:
+def _open_prior(prior: Any) -> Prior | HeadPrior | None:
     if isinstance(prior, str | os.PathLike) and (Path(prior).expanduser() / INDEX).is_file():
         prior = load(prior)
     if isinstance(prior, Model):
         return prior.prior()
-    return prior if isinstance(prior, GaussianPrior | HeadPrior | None) else load_prior(prior)
+    return prior if isinstance(prior, Prior | HeadPrior | None) else load_prior(prior)
 
 
-def _work(out: PathLike | None, every: float, distributed: bool, device: Any) -> Work:
+def _open_runs(out: PathLike | None, every: float, distributed: bool, device: Any) -> RunCache:
     number("checkpoint_every", every, zero=True)
     flag("distributed", distributed)
+    if out is None and distributed:
+        raise ValueError("distributed=True needs out=, a folder that all processes share.")
     if out is None:
-        if distributed:
-            raise ValueError("distributed=True needs out=, a folder that all processes share.")
-        return Work()
-    return Work(
-        model_folder(out) / ".work", every, ranks.join(device) if distributed else ranks.ALONE
-    )
+        return RunCache()
+    return RunCache(model_folder(out) / ".work", every, join(device) if distributed else ALONE)
 
 
-def _with_names(fitted: Fit, examples: Examples, intake: Intake) -> Fit:
-    """The fit with what its key leaves out: the examples' paths, groups, headings and bounds."""
-    record, images = copy.deepcopy(fitted.record), examples.images
-    record["data"]["name"] = images.describe()["name"]
-    record["data"]["content"] = images.unordered_fingerprint
-    if table := examples.train.read_as:
-        record["data"]["table"] = table
-    if isinstance(intake.groups, str):
-        record["groups"] = intake.groups
-    record["data"].pop("integers", None)
-    if images.integers:
-        record["data"]["integers"] = True
-    record.pop("given_bounds", None)
-    if bounds := fitted.task.bounds(images.targets, images.classes, intake.bounds):
-        record["data"]["bounds"] = bounds
-        if intake.bounds is not None:
-            record["given_bounds"] = bounds
-    seen, stock = fitted.seen, fitted.stock
-    if (count := len(seen.training())) == len(images):
-        seen = replace(seen, groups=examples.seen.groups + seen.groups[count:])
-    if stock is not None:
-        stock = replace(stock, names=images.names, seen=seen.training())
-    return fitted._replace(record=record, seen=seen, stock=stock)
+def _given_backbone(
+    backbone: Any, checkpoint: PathLike | None, prior: Prior | HeadPrior | None
+) -> Backbone | None:
+    """Open the user's backbone or the prior's, at the prior's mean. None lets the method choose."""
+    learned = prior if isinstance(prior, Prior) else None
+    if backbone is None and checkpoint is None and learned is None:
+        return None
+    made_for = prior.info.get("backbone", {}) if prior and checkpoint is None else {}
+    if made_for.get("name") == type(backbone).__name__:  # so it is read as it was for the prior
+        return rebuild(made_for, backbone).under(learned)
+    return open_backbone(backbone, checkpoint, learned).under(learned)
 
+# %% ../nbs/interface/api.ipynb #7cf16cf3
+@dataclass(frozen=True)
+class _Request:
+    """One call of `fit`, after its arguments are checked and its data is read."""
 
-def _reopened(folder: Path, fitter: Fitter, start: Backbone | None, intake: Intake) -> Fit:
-    """The folder's model. If its files or groups have been renamed, it is saved again."""
-    log.info(f"{folder} already holds this model")
-    own = start.module if start and not start.spec.architecture else None
-    with replacing.saving(folder):
-        stored = read_model(folder, fitter.device, own)
-        fitted = _with_names(stored, fitter.examples, intake)
-        names = [(each.stock and each.stock.names, each.seen.groups) for each in (stored, fitted)]
-        if fitter.work.ranks.leads and names[0] != names[1]:
-            write_model(folder, fitted)
-    return fitted
+    method: Method
+    problem: Problem
+    prior: Prior | HeadPrior | None
+    options: DataOptions
 
+    @cached_property
+    def key(self) -> str | None:
+        return fit_key(self.method, self.problem, self.prior)
 
-def _fit_into(
-    folder: Path, fitter: Fitter, start: Backbone | None, intake: Intake, overwrite: bool
-) -> Fit:
-    """Open the folder's model if this very fit has finished, and otherwise fit and save it."""
-    work, images = fitter.work, fitter.examples.images
-    if not overwrite:
-        if work.ranks.agreed(holds(folder, fitter.key())):
-            return _reopened(folder, fitter, start, intake)
-        replacing.check_fit(folder, images)
-    fitted = _fitted(fitter, intake)
-    if work.ranks.leads:
-        with replacing.saving(folder):
-            if not overwrite:
-                replacing.check_fit(folder, images)  # it may have been updated meanwhile
-            write_model(folder, fitted)
-        if fitted.stock is not None:
-            log.info(
-                f"{folder} keeps the training images' features and paths, for update and audit"
-            )
-    work.discard()
-    return fitted
+    def _with_names(self, state: ModelState) -> ModelState:
+        """Return the state with this call's paths, groups, column headings and bounds."""
+        record, data, images = copy.deepcopy(state.record), self.problem.data, self.problem.images
+        record["data"]["name"] = images.describe()["name"]
+        record["data"]["content"] = images.unordered_fingerprint
+        if table := data.train.read_as:
+            record["data"]["table"] = table
+        if isinstance(self.options.groups, str):
+            record["groups"] = self.options.groups
+        record["data"].pop("integers", None)
+        if images.integers:
+            record["data"]["integers"] = True
+        record.pop("given_bounds", None)
+        if bounds := state.task.bounds(images.targets, images.classes, self.options.bounds):
+            record["data"]["bounds"] = bounds
+            if self.options.bounds is not None:
+                record["given_bounds"] = bounds
+        seen, cache = state.seen, state.cache
+        if len(seen.training()) == len(images):
+            seen = replace(seen, groups=data.seen.groups + seen.groups[len(images) :])
+        if cache is not None:
+            cache = replace(cache, names=images.names, seen=seen.training())
+        return state._replace(record=record, seen=seen, cache=cache)
 
+    def fitted(self) -> ModelState:
+        with overall_progress("fitting"):
+            state = fitted_state(self.method, self.problem, self.prior)
+        if self.key:
+            state.record["key"] = self.key
+        log.info(next_steps(state))
+        return self._with_names(state)
 
-def _fitted(fitter: Fitter, intake: Intake) -> Fit:
-    key = fitter.key()
-    (fitted := fitter.fit()).record["key"] = key
-    return _with_names(fitted, fitter.examples, intake)
+    def _reopened(self, folder: Path) -> ModelState:
+        """Read the folder's model, and save it again if its files or groups have been renamed."""
+        log.info(f"{folder} already holds this model")
+        given = self.problem.backbone
+        own = given.network(nn.Identity()) if given and not given.spec.architecture else None
+        with overwriting.saving(folder):
+            stored = read_model(folder, self.problem.device, own)
+            state = self._with_names(stored)
+            names = [
+                (each.cache and each.cache.names, each.seen.groups) for each in (stored, state)
+            ]
+            if self.problem.runs.ranks.leads and names[0] != names[1]:
+                write_model(folder, state)
+        return state
 
-# %% ../nbs/interface/api.ipynb #8e2fa8b3
+    def fitted_into(self, folder: Path, overwrite: bool) -> ModelState:
+        """Open the folder's model if this very fit has finished, and otherwise fit and save it."""
+        runs, images = self.problem.runs, self.problem.images
+        if not overwrite:
+            if runs.ranks.agreed(self.key is not None and holds(folder, self.key)):
+                return self._reopened(folder)
+            overwriting.check_fit(folder, images)
+        state = self.fitted()
+        if runs.ranks.leads:
+            with overwriting.saving(folder):
+                if not overwrite:
+                    overwriting.check_fit(folder, images)  # it may have been updated meanwhile
+                write_model(folder, state)
+            kept = ", with the training images' features and paths for update and audit"
+            log.info(f"Saved the model to {folder}{kept * (state.cache is not None)}.")
+        runs.discard()
+        return state
+
+# %% ../nbs/interface/api.ipynb #cb252db5
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -151,10 +178,10 @@ def fit(
     task: str = "classification",
     backbone: str | PathLike | nn.Module | None = None,
     checkpoint: PathLike | None = None,
-    prior: GaussianPrior | HeadPrior | Model | PathLike | None = None,
+    prior: Prior | HeadPrior | Model | PathLike | None = None,
     scale: str | float | Iterable[float] = "auto",
     inference: str = "auto",
-    method: str | None = None,
+    method: str | Method | None = None,
     val: Any = None,
     groups: Any = None,
     columns: Mapping[str, Any] | None = None,
@@ -180,25 +207,28 @@ def fit(
     distributed: bool = False,
     **settings: Any,
 ) -> AnyModel:
-    """Fit a model of a class, a mask, some tags or a number for each image.
+    """Fit a model that predicts a class, a mask, some tags or a number for each image.
 
-    It chooses what it is not told by cross-validation, and calibrates the result. Give `method`,
-    `inference`, `scale` or a setting of the sampler (such as `lr` or `chains`), and it runs just
-    that instead.
+    Cross-validation chooses whatever is not given, and the result is calibrated.
 
     task: "classification", "segmentation", "multilabel" or "regression", which give a
         `Classifier`, a `Segmenter`, a `Tagger` or a `Regressor`.
     data: class folders, a table (CSV, Excel, JSON Lines or a DataFrame), a list of those paths, an
         `.npz`, (images, labels), a Dataset or a data set's name; for segmentation, a folder of
         images and masks, an annotation tool's export, or a name.
-    backbone: a timm name, "facebook/dinov2-small", a ResNet checkpoint or a module; by default the
-        prior's, or else chosen (ResNet-18, where nothing is chosen). `checkpoint` holds weights
-        for a backbone of any architecture.
+    method: by default a head on a frozen backbone, which is fine-tuned if that pays. "head" and
+        "finetune" (or a `FineTune`) settle that. It may also be a method of the paper, such as
+        "bnn_learned", or an object of your own with `fit(problem, prior)`.
+    backbone: a timm name, "facebook/dinov2-small", a ResNet checkpoint, a module or a
+        `FeatureExtractor`; by default the prior's, or else chosen (ResNet-18, where nothing is
+        chosen). `checkpoint` holds weights for a backbone of any architecture.
     prior: an earlier model or its folder, a prior, or what `load_prior` takes. A prior over a head
-        is matched to the classes by name, and used as far as the images bear it out. Chains that
-        are given none have an isotropic one about the pretrained weights.
+        is matched to the classes by name, and used as far as the images bear it out. Under a
+        prior over the backbone, the backbone is always trained.
     scale: "auto", "grid", "grid_two_scales", "marglik", "marglik_per_layer", "elbo", or numbers.
-    inference: "auto", "sghmc", "sgld" or "map". `method` names one of the paper's methods instead.
+    inference: "auto", "sghmc", "sgld" or "map". Without `method`, this, `scale` or a setting such
+        as `lr` or `chains` trains the whole network as the paper does: under the given prior, or
+        an isotropic one about the pretrained weights.
     val: images to choose settings on. The final fit trains on them too.
     groups: images that a split must keep together: the heading of a table's column, a function of
         the path, a dict, or a list. Without them, clusters of similar images are kept together.
@@ -222,66 +252,76 @@ def fit(
     skip_unreadable: warn of missing and damaged images and go on, instead of stopping.
     time_budget: the seconds that choosing and fitting should take at most, roughly. By default,
         8 minutes or half a second an image, whichever is more, and a costlier network must pay for
-        its time. Given one, it takes the best that it can afford, and adapts the backbone with
-        what is left if that helps.
+        its time. Given one, it takes the best that it can afford, and fine-tunes the backbone
+        with what is left if that helps.
     out: a folder to save the model to. A fit with one saves its state every `checkpoint_every`
         seconds. The same call then resumes it, or opens the model if it had finished.
     overwrite: let `out` replace a model that was updated or calibrated, or that other data made.
     distributed: share each batch among the processes that `torchrun` started.
     settings: any field of `Recipe`, such as `image_size`, `steps`, `lr` or `chains`.
     """
+    watch = Stopwatch()
     one_of("task", task, TASKS)
     whole("seed", seed, least=0)
     flag("overwrite", overwrite)
     hardware.choose(device)
-    prior = _prior(prior)
+    prior = _open_prior(prior)
     given = {k: v.item() if isinstance(v, np.generic) else v for k, v in settings.items()}
-    request = Request(
+    arguments = Arguments(
         TASKS[task],
         method,
         inference,
         checked_scale(scale),
         prior,
-        augment,
         given,
+        augment,
         time_budget,
         distributed,
     )
-    options = ReadOptions(None, None, decimal, tag_separator, instances, unannotated, orientation)
-    intake = Intake(
-        val,
-        groups,
-        n,
-        ignore,
-        channels,
-        skip_unreadable,
-        columns,
-        encoding,
-        window,
-        bounds,
-        options,
+    chosen = checked_method(arguments)
+    of_files = ReadOptions(
+        columns, encoding, decimal, tag_separator, instances, unannotated, orientation
     )
-    work, start = _work(out, checkpoint_every, distributed, device), None
-    examples = intake.read(request.task, data, int(seed))
-    learned = prior if isinstance(prior, GaussianPrior) else None
-    if request.pinned or any(part is not None for part in (backbone, checkpoint, learned)):
-        start = open_backbone(backbone, checkpoint, learned).under(learned)
-    log.info(request.reason)
-    fitter = request.fitter(examples, start, int(seed), device, work)
+    options = DataOptions(
+        val, groups, n, ignore, channels, skip_unreadable, window, bounds, of_files
+    )
+    runs = _open_runs(out, checkpoint_every, distributed, device)
+
+    labelled = options.read(TASKS[task], data, int(seed))
+    start = _given_backbone(backbone, checkpoint, prior)
+    spent = watch.lap(downloading=True)
+    labelled = without_leaks(labelled)
+    if isinstance(prior, Prior) and start is not None:
+        labelled, prior = new_to_prior(labelled, prior), prior.named_like(start.module)
+    problem = Problem(
+        labelled,
+        start,
+        arguments.settings,
+        int(seed),
+        device,
+        runs,
+        time_budget,
+        spent + watch.lap(),
+        optional=tuple(name for name in ("flip", "rotate") if name not in given),
+        insisted=tuple(name for name in ("flip", "rotate") if given.get(name)),
+    )
+    announce(chosen, arguments, start)
+
+    request = _Request(chosen, problem, prior, options)
     if out is None:
-        fitted = _fitted(fitter, intake)
-        work.discard()
-        return model_of(fitted)
-    with work.held():
+        state = request.fitted()
+        runs.discard()
+        return model_of(state)
+    with runs.held():
         folder = Path(out).expanduser()
-        model = model_of(_fit_into(folder, fitter, start, intake, overwrite))
-        model._origins = replacing.origin(folder)
+        model = model_of(request.fitted_into(folder, overwrite))
+        model._origins = overwriting.origin(folder)
     return model
 
-# %% ../nbs/interface/api.ipynb #a5af036d
+# %% ../nbs/interface/api.ipynb #65435a33
 def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = None) -> AnyModel:
     """Open a saved model on any device. Pass `backbone` only if it was a module of your own."""
-    origins = replacing.origin(folder := Path(path).expanduser())
+    origins = overwriting.origin(folder := Path(path).expanduser())
     model = model_of(read_model(folder, device, backbone))
     model._origins = origins
     return model

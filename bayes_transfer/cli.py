@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #fcb4fc2b
+# %% ../nbs/interface/cli.ipynb #63972edb
 import gc
 import json
 import math
@@ -24,7 +24,7 @@ from typing import Any, NoReturn
 import bayes_transfer as bt
 from .experiments.parameters import as_list, as_settings
 
-# %% ../nbs/interface/cli.ipynb #13f64754
+# %% ../nbs/interface/cli.ipynb #e2deae12
 _READING = ("columns", "encoding", "decimal", "tag_separator", "unannotated", "orientation")
 
 
@@ -33,17 +33,17 @@ def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN, which is the IoU of an absent class."""
+    """Replace NaN and infinities, which JSON lacks, with None. An absent class's IoU is NaN."""
     if isinstance(value, dict):
         return {key: _plain(inner) for key, inner in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _formatted(content: Any, arguments: Namespace, default: str) -> str:
-    """A DataFrame or a dict, as `--format` or else the name of `--out` asks."""
+    """Format a DataFrame or a dict as CSV or JSON, as `--format` or else `--out`'s suffix asks."""
     import pandas as pd
 
-    from bayes_transfer.storage.files import as_csv
+    from bayes_transfer.utils.files import as_csv
 
     suffix = Path(arguments.out or "").suffix[1:].lower()
     is_dict = isinstance(content, dict)
@@ -60,8 +60,8 @@ def _formatted(content: Any, arguments: Namespace, default: str) -> str:
 def _check_output(arguments: Namespace) -> None:
     """Refuse an `--out` that is an input, before any work."""
     from bayes_transfer.data.files import is_image
-    from bayes_transfer.models.replacing import check_output
-    from bayes_transfer.storage.files import writable_folder
+    from bayes_transfer.models.overwriting import check_output
+    from bayes_transfer.utils.files import writable_folder
 
     inputs = _given(arguments, "data", "source", "backbone", "image", "path", "unfamiliar")
     check_output(out := Path(arguments.out).expanduser(), *inputs.values())
@@ -81,7 +81,7 @@ def _model(arguments: Namespace) -> Any:
 def _data(arguments: Namespace) -> Any:
     return arguments.data[0] if len(arguments.data) == 1 else arguments.data
 
-# %% ../nbs/interface/cli.ipynb #8b8cc247
+# %% ../nbs/interface/cli.ipynb #be4ac4c1
 def _learn_prior(arguments: Namespace) -> None:
     options = _given(arguments, "method", "objective", "seed", "device", "out")
     bt.learn_prior(
@@ -90,7 +90,9 @@ def _learn_prior(arguments: Namespace) -> None:
 
 
 def _fit(arguments: Namespace) -> None:
-    names = "task backbone prior scale inference val augment channels image_size seed device out"
+    names = (
+        "task method backbone prior scale inference val augment channels image_size seed device out"
+    )
     options = _given(arguments, *names.split(), "skip_unreadable", "time_budget")
     options |= _given(arguments, *_READING, "groups", "instances", "window", "bounds", "overwrite")
     options |= as_settings(" ".join(arguments.set))
@@ -109,10 +111,10 @@ def _fit(arguments: Namespace) -> None:
         model.save(arguments.out, features=not arguments.no_features)
     print(f"Saved {model!r} to {arguments.out}")
 
-# %% ../nbs/interface/cli.ipynb #daf72b46
+# %% ../nbs/interface/cli.ipynb #d3bc11c3
 def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
     from bayes_transfer.reports.mask_files import write_masks
-    from bayes_transfer.storage.files import writable_folder
+    from bayes_transfer.utils.files import writable_folder
 
     if not arguments.out or arguments.format:
         raise ValueError("Masks need --out, a folder for them, and take no --format.")
@@ -133,17 +135,17 @@ def _tags(model: Any, data: Any, arguments: Namespace) -> str:
 
 def _numbers(model: Any, data: Any, arguments: Namespace) -> str:
     if arguments.intervals is not None:
-        model._fit.predictor.calibration.widest_miss(arguments.intervals)  # fails now if at all
+        model._state.posterior.calibration.interval_half_width(arguments.intervals)  # fail early
     return _formatted(
         _found(model, data, arguments).to_frame(arguments.intervals), arguments, "csv"
     )
 
 
 def _table(model: Any, data: Any, arguments: Namespace) -> str:
-    from bayes_transfer.models.costs import cost_table
+    from bayes_transfer.models.predictions import cost_table
 
-    if arguments.sets is not None:  # these fail now, if they are going to
-        model._fit.predictor.calibration.least_in_a_set(arguments.sets)
+    if arguments.sets is not None:  # bad options fail before any prediction
+        model._state.posterior.calibration.set_threshold(arguments.sets)
     if arguments.costs:
         cost_table(arguments.costs, model._names)
     frame = (found := _found(model, data, arguments)).to_frame()
@@ -173,7 +175,7 @@ def _predict(arguments: Namespace) -> str | None:
         raise ValueError("--per-class needs --sets, as in --sets 0.9 --per-class.")
     return _PREDICT[model.task](model, data, arguments)
 
-# %% ../nbs/interface/cli.ipynb #e6e1cd06
+# %% ../nbs/interface/cli.ipynb #b2a21a9f
 def _evaluate(arguments: Namespace) -> str:
     scores = _model(arguments).evaluate(
         arguments.data, **_given(arguments, "groups", "skip_unreadable")
@@ -189,13 +191,13 @@ def _report(arguments: Namespace) -> None:
 
 
 def _update(arguments: Namespace) -> None:
-    from bayes_transfer.models.folder import model_folder, read_index
-    from bayes_transfer.storage.work import Work
+    from bayes_transfer.models.store import model_folder, read_index
+    from bayes_transfer.utils.checkpoints import RunCache
 
     read_index(Path(arguments.model).expanduser())  # a wrong path must not become a folder
     folder = model_folder(arguments.out or arguments.model)
     options = _given(arguments, *_READING, "groups", "skip_unreadable")
-    with Work(folder / ".work").held():  # a second update waits, and then adds to the first
+    with RunCache(folder / ".work").held():  # a second update waits, and then adds to the first
         model = bt.load(arguments.model, device=arguments.device).update(
             _data(arguments), **options
         )
@@ -227,7 +229,7 @@ def _prior(arguments: Namespace) -> None:
 
 
 def _explain(arguments: Namespace) -> None:
-    from bayes_transfer.storage.files import atomic
+    from bayes_transfer.utils.files import atomic
 
     figure = _model(arguments).explain(arguments.image, arguments.of)
     with atomic(Path(arguments.out)) as temporary:
@@ -242,11 +244,11 @@ def _export(arguments: Namespace) -> None:
 
 
 def _inspect(arguments: Namespace) -> str:
-    from bayes_transfer.fitters.fitter import readable_info
-    from bayes_transfer.models import folder
+    from bayes_transfer.methods.records import readable_info
+    from bayes_transfer.models import store
 
-    if (Path(arguments.path) / folder.INDEX).exists():
-        index = folder.read_index(Path(arguments.path))
+    if (Path(arguments.path) / store.INDEX).exists():
+        index = store.read_index(Path(arguments.path))
         facts = {key: index[key] for key in ("format", "version", "task", "classes")}
         facts |= {"samples": len(index["samples"]), "calibrated": "calibration" in index["extras"]}
         facts["keeps_features"] = "features" in index
@@ -257,7 +259,7 @@ def _inspect(arguments: Namespace) -> str:
     facts = {"weights": prior.size, "rank": prior.rank, "mean_variance": prior.mean_variance}
     return _formatted(facts | readable_info(prior), arguments, "json")
 
-# %% ../nbs/interface/cli.ipynb #f67762ca
+# %% ../nbs/interface/cli.ipynb #92917b83
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
@@ -268,7 +270,7 @@ def _scale(text: str) -> Any:
 
 
 def _columns(text: str) -> dict[str, str]:
-    """A heading may hold commas and spaces."""
+    """Parse `file=HEADING,label=HEADING`, where a heading may hold commas and spaces."""
     pairs = [part.partition("=") for part in re.split(r"[, ]+(?=\w+=)", text)]
     if not all(heading for _, _, heading in pairs):
         raise ArgumentTypeError("write it as file=HEADING,label=HEADING")
@@ -286,7 +288,7 @@ class _Update(Action):
     def __call__(self, parser: Any, arguments: Namespace, values: Any, option: Any = None) -> None:
         setattr(arguments, self.dest, (getattr(arguments, self.dest) or {}) | values)
 
-# %% ../nbs/interface/cli.ipynb #12a2716e
+# %% ../nbs/interface/cli.ipynb #5cea146e
 _COMMANDS: dict[str, tuple[Callable[[Namespace], str | None], str]] = {
     "learn-prior": (_learn_prior, "learn a prior over a backbone, on source images"),
     "fit": (_fit, "fit a model; the same command resumes it"),
@@ -296,7 +298,7 @@ _COMMANDS: dict[str, tuple[Callable[[Namespace], str | None], str]] = {
     "audit": (_audit, "list the training images, the most doubtful label first"),
     "clusters": (_clusters, "list the training images by their clusters of similar images"),
     "suggest": (_suggest, "pick the images to label next"),
-    "update": (_update, "teach a model more images, classes or corrected labels"),
+    "update": (_update, "update a model with more images, classes or corrected labels"),
     "prior": (_prior, "write what a model has learned, for fit --prior"),
     "explain": (_explain, "draw why a model says what it does of one image"),
     "export": (_export, "write one ONNX file, which onnxruntime runs alone"),
@@ -337,7 +339,7 @@ def _add_outputs(add: _Add) -> None:
     add(printing, "--out", help="a file to write, in place of standard output")
     add(printing, "--format", choices=["csv", "json"])
 
-# %% ../nbs/interface/cli.ipynb #073e0a32
+# %% ../nbs/interface/cli.ipynb #f9c9d23a
 def _add_for_training(add: _Add) -> None:
     learn, fit, both = (
         partial(add, "learn-prior"),
@@ -347,6 +349,7 @@ def _add_for_training(add: _Add) -> None:
     learn("--method", choices=["swag", "laplace"])
     learn("--objective", choices=["supervised", "simclr"])
     fit("--task", choices=list(_PREDICT), default="classification")
+    fit("--method", help="head, finetune, or a method of the paper; by default it chooses")
     fit("--prior", help="a model's folder, a file, a Hub id, or the prefix of the authors' files")
     fit("--scale", type=_scale, help="auto, grid, marglik, elbo, or numbers")
     fit("--inference", choices=["auto", "sghmc", "sgld", "map"])
@@ -419,13 +422,16 @@ def _parser() -> ArgumentParser:
     add(computing, "--device", default="auto", help="auto, cpu, cuda, ...")
     return parser
 
-# %% ../nbs/interface/cli.ipynb #19b76f2e
+# %% ../nbs/interface/cli.ipynb #ee2a10f6
 def _one_line(message: object) -> str:
     return "; ".join(str(message).splitlines()).replace(":; ", ": ")
 
 
 def _import_quickly() -> None:
-    """Or the collector walks through torch's many objects as they are made, and again at exit."""
+    """Import the library with the garbage collector paused, and then freeze its objects.
+
+    Otherwise the collector walks through torch's many objects as they are made, and again at exit.
+    """
     gc.disable()
     import_module("bayes_transfer.api")
     gc.freeze()
@@ -433,6 +439,7 @@ def _import_quickly() -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the `bayes-transfer` command line, and return its exit status."""
     arguments = _parser().parse_args(argv)
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
@@ -445,11 +452,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A byte of a file name that is not UTF-8 is written as \udce9, which JSON reads back.
         text = text.encode(errors="backslashreplace").decode()
         if text and arguments.out:
-            from bayes_transfer.storage.files import write_text
+            from bayes_transfer.utils.files import write_text
 
             write_text(Path(arguments.out).expanduser(), text)
         elif text:
-            from bayes_transfer.storage.files import legible
+            from bayes_transfer.utils.files import legible
 
             sys.stdout.write(legible(text))
     except KeyboardInterrupt:

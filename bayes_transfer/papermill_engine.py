@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VALUES', 'additions']
 
-# %% ../nbs/experiments/engine.ipynb #15b5dccd
+# %% ../nbs/experiments/engine.ipynb #54c9ab38
 import sys
 import time
 from importlib import import_module
@@ -33,7 +33,7 @@ def _positionals(arguments: list[str]) -> list[str]:
             found.append(argument)
     return found
 
-# %% ../nbs/experiments/engine.ipynb #d72a615d
+# %% ../nbs/experiments/engine.ipynb #1d11a6b1
 def _is_ours(notebook: Path) -> bool:
     folder = notebook.resolve().parent
     settings = (folder.parent if folder.name == "guides" else folder).parent / "settings.ini"
@@ -45,7 +45,10 @@ def _is_ours(notebook: Path) -> bool:
 
 
 def additions(command: list[str]) -> list[str]:
-    """What to append to a command line: nothing, unless it is papermill on our notebook alone."""
+    """Return the arguments to append to a command line: an output path and `--log-output`.
+
+    There are none unless it is papermill on one of this project's notebooks, with no output given.
+    """
     program = Path(command[0])
     if "papermill" not in (program.stem, program.parent.name if program.stem == "__main__" else ""):
         return []
@@ -61,9 +64,9 @@ def additions(command: list[str]) -> list[str]:
     quiet = "--no-log-output" in command
     return [str(output)] if quiet else [str(output), "--log-output"]
 
-# %% ../nbs/experiments/engine.ipynb #83593769
+# %% ../nbs/experiments/engine.ipynb #0b5199d2
 def __getattr__(name: str) -> Any:
-    """The entry point is the stock engine, fetched late because papermill imports this module."""
+    """Give papermill's own engine as `Engine`, late because papermill imports this module."""
     if name != "Engine":
         raise AttributeError(name)
     return import_module("papermill.engines").NBClientEngine

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SGHMC', 'SGLD']
 
-# %% ../nbs/03_sgmcmc.ipynb #6026b624
+# %% ../nbs/03_sgmcmc.ipynb #2289e522
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,18 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .basics.seeds import derive
-from .gaussian.blocks import wide
+from .bayes.blocks import wide
 from .prior import GaussianPrior
-from .sampling.binding import DAMPING_PER_LR as DAMPING_PER_LR
-from .sampling.binding import Group as Group
-from .sampling.binding import damping_of as damping_of
 from .sampling.optimizer import Sampler, launches
-from .sampling.step import Rates, Term
+from .sampling.step import Group, Rates, Term
+from .utils.random import derive
 
-# %% ../nbs/03_sgmcmc.ipynb #7a18c6dd
+# %% ../nbs/03_sgmcmc.ipynb #f48a782d
 def _rates(group: Group) -> Rates:
-    """This step's rates, before a prior adds its scales and damping."""
+    """Return a parameter group's rates for this step, before a prior adds scales and damping."""
     lr, beta, temperature = float(group["lr"]), group["momentum"], group["temperature"]
     keep, noise = beta, 0.0
     if temperature > 0:
@@ -34,16 +31,16 @@ def _rates(group: Group) -> Rates:
     lookahead = beta if group["nesterov"] else 0.0
     return Rates(1.0, 0.0, 0.0, 0.0, group["weight_decay"], lr, keep, lookahead, noise)
 
-# %% ../nbs/03_sgmcmc.ipynb #221b1004
+# %% ../nbs/03_sgmcmc.ipynb #152b5182
 def _parts(term: Term) -> tuple[Tensor, Tensor | float, Tensor | float]:
-    """r, d and q."""
+    """Return a term's offset r from the prior's mean, its variance d, and q = 1 / (d + ε)."""
     r = term.weight if term.mean is None else term.weight - term.mean
     d = term.rates.variance_scale * (1.0 if term.variance is None else term.variance)
     return r, d, 1 / (d + term.rates.epsilon)
 
 
 def _project(terms: Sequence[Term], rank: int) -> Tensor:
-    """u = Fᵀ(q·(r - c·g)), in float64."""
+    """Run the step's first pass: sum u = Fᵀ(q·(r - c·g)) over the terms, in float64."""
     shares = []
     for term in terms:
         assert term.factor is not None
@@ -54,9 +51,9 @@ def _project(terms: Sequence[Term], rank: int) -> Tensor:
         shares.append(wide(sums) * term.rates.factor_scale)
     return torch.stack(shares).sum(0)
 
-# %% ../nbs/03_sgmcmc.ipynb #e7916629
+# %% ../nbs/03_sgmcmc.ipynb #d396ffcf
 def _shared(u: Tensor, root: Tensor, num_data: float, key: int) -> tuple[Tensor, Tensor]:
-    """a and b."""
+    """Return the low-rank force a = RRᵀu/N and noise b = Rη that all tensors share."""
     generator = torch.Generator(u.device).manual_seed(derive(key, "low rank"))
     eta = torch.randn(len(u), generator=generator, dtype=u.dtype, device=u.device)
     return root @ (root.T @ u) / num_data, root @ eta
@@ -78,9 +75,9 @@ def _move(term: Term, a: Tensor, b: Tensor, xi: Tensor | None) -> None:
         kick = kick + rates.lookahead * term.momentum if rates.lookahead else term.momentum
     term.weight.add_(kick, alpha=-rates.lr)
 
-# %% ../nbs/03_sgmcmc.ipynb #26ba9a4c
+# %% ../nbs/03_sgmcmc.ipynb #ef23995d
 def _update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
-    """Move tensors that are on one device."""
+    """Run the step's second pass: draw noise for tensors on one device, and move them."""
     generator = None
     for term in terms:
         xi, device = None, term.weight.device
@@ -89,14 +86,23 @@ def _update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
             xi = torch.randn(term.weight.shape, generator=generator, device=device)
         _move(term, a, b, xi)
 
-# %% ../nbs/03_sgmcmc.ipynb #bbd06372
+# %% ../nbs/03_sgmcmc.ipynb #32729daa
 class SGHMC(Sampler):
-    """Stochastic gradient Hamiltonian Monte Carlo; at `temperature=0`, MAP by SGD.
+    """Stochastic gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin, ICML 2014).
 
-    `params` is `net.named_parameters()`, or groups of those. Parameters that `prior` does not
-    cover get a zero-mean Gaussian with precision `num_data * weight_decay`. The noise is a
-    function of `seed` and the step; by default the seed comes from torch's generator.
-    `damping` is 20 times the peak learning rate unless given. `fused=False` uses plain PyTorch.
+    It samples exp(−(N·L(w) − log p(w)) / T), for the mean loss L, N = `num_data` and a Gaussian
+    prior p(w) with mean μ and covariance Σ. At `temperature=0` it finds the MAP weights by SGD.
+    With gradient g and momentum β, a step is:
+
+        m ← βm + M⁻¹(g + Σ⁻¹(w − μ)/N) − √(2(1 − β)T / (N·lr))·z,    z ~ N(0, M⁻¹)
+        w ← w − lr·m
+
+    The preconditioner M = I + (`damping`/N)·Σ⁻¹ keeps the step stable under a stiff prior.
+
+    `params` is `net.named_parameters()`, or groups of those. Parameters that `prior` does not cover
+    get a zero-mean Gaussian with precision `num_data * weight_decay`. The noise is a function of
+    `seed` and the step; by default the seed comes from torch's generator. `damping` is 20 times the
+    peak learning rate unless given. `fused=False` uses plain PyTorch.
     """
 
     def _first_pass(self, terms: list[tuple[str, Term]], key: int) -> tuple[Tensor, Tensor]:
@@ -113,6 +119,10 @@ class SGHMC(Sampler):
         return _shared(u, root, self.param_groups[0]["num_data"], key)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a gradient, and return the loss of any `closure`.
+
+        The gradients must be of the mean negative log-likelihood, without the prior.
+        """
         with torch.enable_grad():
             loss = None if closure is None else closure()
         key = derive(self.param_groups[0]["seed"], self.param_groups[0]["step"])
@@ -125,11 +135,15 @@ class SGHMC(Sampler):
             self._finish(terms)
         return loss
 
-# %% ../nbs/03_sgmcmc.ipynb #fdb0e2d4
+# %% ../nbs/03_sgmcmc.ipynb #7c5aaa07
 class SGLD(SGHMC):
-    """Stochastic gradient Langevin dynamics: `SGHMC`, with all its options, but no momentum.
+    """Stochastic gradient Langevin dynamics (Welling and Teh, ICML 2011).
 
-    A scheduler cannot give it any. Only `momentum=` can.
+    This is `SGHMC`, with its options, target and preconditioner M, but no momentum:
+
+        w ← w − lr·M⁻¹(g + Σ⁻¹(w − μ)/N) + √(2·lr·T/N)·z,    z ~ N(0, M⁻¹)
+
+    A scheduler cannot give it momentum. Only `momentum=` can.
     """
 
     def __init__(
@@ -147,5 +161,6 @@ class SGLD(SGHMC):
         super().__init__(params, prior, lr, num_data=num_data, **options)
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a parameter group. If it has no momentum, a scheduler cannot give it any."""
         super().add_param_group(param_group)
         param_group["no_momentum"] = not param_group["momentum"]

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['SWAG']
 
-# %% ../nbs/00_swag.ipynb #cb2ff0f2
+# %% ../nbs/00_swag.ipynb #893901b6
 import math
 
 from torch import Tensor
 
-from .basics.checks import one_of
-from .gaussian.blocks import Block
-from .gaussian.names import ties_info
-from .gaussian.snapshots import Collector, snapshot
+from .bayes.blocks import Block
+from .bayes.names import ties_info
+from .bayes.snapshots import Collector, snapshot
 from .prior import GaussianPrior
+from .utils.checks import one_of
 
 # %% ../nbs/00_swag.ipynb #72b23b50
 def _welford(mean: Tensor, squares: Tensor, x: Tensor, n: int) -> Tensor:
@@ -25,22 +25,29 @@ def _welford(mean: Tensor, squares: Tensor, x: Tensor, n: int) -> Tensor:
     squares.addcmul_(before, after)
     return after
 
-# %% ../nbs/00_swag.ipynb #27079802
+# %% ../nbs/00_swag.ipynb #8878b657
 def _block(center: Tensor, squares: Tensor, deviations: Tensor, n: int) -> Block:
-    """Half the diagonal and half the low-rank part; with no deviations, all the diagonal."""
+    """Build one parameter's SWAG Gaussian from its sums over `n` snapshots.
+
+    The covariance is half the diagonal plus half the low-rank part, or all diagonal at rank 0.
+    """
     rank = len(deviations)
     variance = squares * ((0.5 if rank else 1.0) / n)
     return Block(center, variance, deviations, factor_scale=math.sqrt(0.5 / max(rank - 1, 1)))
 
-# %% ../nbs/00_swag.ipynb #ad0235b6
+# %% ../nbs/00_swag.ipynb #1603e3f6
 class SWAG(Collector):
-    """Collects the moments of `net`'s trainable parameters, or of those in `names`.
+    """Fits a Gaussian to snapshots of a network's weights (Maddox et al., NeurIPS 2019).
 
-    It holds `rank` + 3 copies of them on the CPU, however many snapshots it takes.
+    The Gaussian is N(w̄, ½ diag(s²) + Σₖ δₖδₖᵀ / (2(K − 1))), for the snapshots' mean w̄ and
+    variance s², and their last K = `rank` deviations δ from the running mean.
+
+    It watches `net`'s trainable parameters, or those in `names`, and holds `rank` + 3 copies of
+    them on the CPU, however many snapshots it takes.
     """
 
     def collect(self) -> None:
-        """Add the network's present weights."""
+        """Take a snapshot of the network's present weights, and add it to the running moments."""
         self._take_back()
         weights = dict(self.net.named_parameters())
         self.count += 1
@@ -51,7 +58,7 @@ class SWAG(Collector):
                 self._deviations[name][(self.count - 1) % self.rank] = deviation
 
     def prior(self, center: str = "swag") -> GaussianPrior:
-        """The fitted Gaussian, about the snapshots' average or the `"pretrained"` weights.
+        """Return the fitted Gaussian, centred on the snapshots' mean or `"pretrained"` weights.
 
         The BatchNorm statistics go with the centre: the network's present ones, or its first.
         """

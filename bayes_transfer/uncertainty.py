@@ -6,7 +6,7 @@
 __all__ = ['Array', 'TINY', 'BINS', 'of_truth', 'nll', 'brier', 'bin_sums', 'ece', 'scores', 'tempered', 'fit_temperature',
            'conformal_threshold', 'RiskCoverage', 'risk_coverage', 'entropy', 'auroc']
 
-# %% ../nbs/06_uncertainty.ipynb #09de12c8
+# %% ../nbs/06_uncertainty.ipynb #0bacafdd
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,37 +16,41 @@ import scipy
 from numpy.typing import NDArray
 from scipy.special import entr, log_softmax, softmax
 
-from .basics.checks import number
+from .utils.checks import number
 
-# %% ../nbs/06_uncertainty.ipynb #ce01713a
+# %% ../nbs/06_uncertainty.ipynb #5f3edf81
 Array = NDArray[Any]
 TINY = float(np.finfo(np.float32).tiny)  # stands in for a probability that has rounded to 0
 
 
 def of_truth(probs: Array, labels: Array) -> Array:
-    """The probability that each row gives its true class."""
+    """Return the probability that each row of `probs` gives its true class."""
     truth: Array = probs[np.arange(len(labels)), labels].astype(np.float64)
     return truth
 
 
 def nll(probs: Array, labels: Array) -> float:
-    """The mean negative log-likelihood, in nats."""
+    """Return the mean negative log-likelihood of the labels, -Σᵢ log p(yᵢ) / n, in nats."""
     return float(-np.log(of_truth(probs, labels).clip(TINY)).mean())
 
 
 def brier(probs: Array, labels: Array) -> float:
-    """The squared error summed over classes, from 0 to 2."""
+    """Return the Brier score (Brier, 1950): the mean of Σₖ (pₖ - [k = y])², from 0 to 2."""
     squares = np.einsum("ij,ij->i", probs, probs)
     return float((squares - 2 * of_truth(probs, labels) + 1).mean())
 
-# %% ../nbs/06_uncertainty.ipynb #9d5b3837
+# %% ../nbs/06_uncertainty.ipynb #53c7eb6d
 BINS = 15
 
 
 def bin_sums(
     confidence: Array, correct: Array, equal_mass: bool = False, bins: int = BINS
 ) -> Array:
-    """Three rows: each bin's count, total confidence and total correct. Equal-width sums add up."""
+    """Bin predictions by confidence into three rows: count, total confidence and total correct.
+
+    Bins have equal widths, or with `equal_mass` equal counts. Sums over equal-width bins can be
+    added across batches.
+    """
     if equal_mass:
         edges = np.quantile(confidence, np.linspace(0, 1, bins + 1)[1:-1])
         index = np.searchsorted(edges, confidence)
@@ -56,12 +60,18 @@ def bin_sums(
 
 
 def ece(sums: Array) -> float:
-    """The expected calibration error, from `bin_sums`."""
+    """Return the expected calibration error (Guo et al., ICML 2017) of the bins from `bin_sums`.
+
+    It is the sum over bins of (the bin's share of the images) · |confidence - accuracy|.
+    """
     return float(np.abs(sums[1] - sums[2]).sum() / sums[0].sum())
 
-# %% ../nbs/06_uncertainty.ipynb #af9f3739
+# %% ../nbs/06_uncertainty.ipynb #7872a099
 def scores(probs: Array, labels: Array) -> dict[str, float]:
-    """Lower is better for all, except that `overconfidence` is best at 0."""
+    """Score class probabilities by error, NLL, Brier score and calibration.
+
+    Lower is better for all, except that `overconfidence` is best at 0.
+    """
     confidence, correct = probs.max(1), probs.argmax(1) == labels
     counts = np.bincount(labels)
     by_class = np.bincount(labels, correct)[counts > 0] / counts[counts > 0]
@@ -75,15 +85,15 @@ def scores(probs: Array, labels: Array) -> dict[str, float]:
         "overconfidence": float(confidence.mean() - correct.mean()),
     }
 
-# %% ../nbs/06_uncertainty.ipynb #1092af39
+# %% ../nbs/06_uncertainty.ipynb #3805b048
 def _pieces(probs: Array) -> Iterator[slice]:
-    """A million probabilities at a time, so that temporaries stay small."""
+    """Slice the rows into about a million probabilities each, so that temporaries stay small."""
     rows = max(1, 2**20 // probs.shape[1])
     return (slice(start, start + rows) for start in range(0, len(probs), rows))
 
 
 def tempered(probs: Array, temperature: float) -> Array:
-    """Each row to the power 1 / `temperature`, normalised."""
+    """Apply a softmax temperature t to each row of probabilities: softmax(log p / t)."""
     if temperature == 1:
         return probs
     out = np.empty_like(probs)
@@ -91,17 +101,18 @@ def tempered(probs: Array, temperature: float) -> Array:
         out[rows] = softmax(np.log(probs[rows].clip(TINY)) / temperature, axis=1)
     return out
 
-# %% ../nbs/06_uncertainty.ipynb #a240219e
+# %% ../nbs/06_uncertainty.ipynb #91540cd3
 def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> float:
-    """Between 0.2 and 20. With no mistakes to learn from, the best t would run off to 0.
+    """Fit temperature scaling (Guo et al., ICML 2017): the t in [0.2, 20] with the lowest NLL.
 
-    `cautious` stops that, by adding half an imaginary image whose label is drawn at random.
+    The NLL is that of softmax(log p / t). With no mistakes to learn from, the best t would run off
+    to 0. `cautious` stops that, by adding half an imaginary image whose label is drawn at random.
     """
-    doubt = 0.5 * cautious / len(labels)
+    smoothing = 0.5 * cautious / len(labels)
 
     def of_piece(rows: slice, t: float) -> float:
         logs = log_softmax(np.log(probs[rows].clip(TINY), dtype=np.float64) / t, axis=1)
-        return float(of_truth(logs, labels[rows]).sum() + doubt * logs.mean(1).sum())
+        return float(of_truth(logs, labels[rows]).sum() + smoothing * logs.mean(1).sum())
 
     def loss(log_t: float) -> float:
         return -sum(of_piece(rows, math.exp(log_t)) for rows in _pieces(probs))
@@ -109,9 +120,13 @@ def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> floa
     best = scipy.optimize.minimize_scalar(loss, bounds=np.log([0.2, 20]), method="bounded")
     return math.exp(best.x)
 
-# %% ../nbs/06_uncertainty.ipynb #447859ac
+# %% ../nbs/06_uncertainty.ipynb #4c46005e
 def conformal_threshold(truth_probs: Array, coverage: float) -> float:
-    """The least probability in a set, from what held-out images gave their true classes."""
+    """Return the probability that a class needs to enter a split conformal prediction set.
+
+    It is the ⌊(n + 1)(1 - coverage)⌋-th smallest of the probabilities that n held-out images gave
+    their true classes (Sadinle, Lei and Wasserman, JASA 2019).
+    """
     number("coverage", coverage, most=1 - 1e-9)
     place = math.floor((len(truth_probs) + 1) * (1 - coverage) + 1e-9)
     if place < 1:
@@ -122,36 +137,40 @@ def conformal_threshold(truth_probs: Array, coverage: float) -> float:
         )
     return float(np.sort(truth_probs)[place - 1])
 
-# %% ../nbs/06_uncertainty.ipynb #a183a938
+# %% ../nbs/06_uncertainty.ipynb #d3d6d417
 class RiskCoverage(NamedTuple):
-    """For each confidence threshold: the share of images that reach it, and their error."""
+    """A risk-coverage curve: the share of images that reach each confidence, and their error."""
 
     threshold: Array
     coverage: Array
     risk: Array
 
     def threshold_for(self, error: float) -> float:
-        """The lowest confidence to answer at for this error rate; infinite if none reaches it."""
+        """Return the lowest confidence whose risk is at most `error`, or infinity if none is."""
         number("error", error, zero=True, most=1)
         return float(self.threshold[self.risk <= error].min(initial=math.inf))
 
 
 def risk_coverage(confidence: Array, correct: Array) -> RiskCoverage:
-    """The curve, from the surest image to the least sure."""
+    """Compute the risk-coverage curve (Geifman and El-Yaniv, NeurIPS 2017), surest image first.
+
+    At a threshold τ, the coverage is the share of images with confidence ≥ τ, and the risk is the
+    error rate among them.
+    """
     order = np.argsort(-confidence)
     ranked, answered = confidence[order], np.arange(1, len(order) + 1)
     last_of_tie = np.append(ranked[1:] < ranked[:-1], True)  # a threshold cannot split a tie
     risk = np.cumsum(~correct[order]) / answered
     return RiskCoverage(ranked[last_of_tie], answered[last_of_tie] / len(order), risk[last_of_tie])
 
-# %% ../nbs/06_uncertainty.ipynb #3687f4b8
+# %% ../nbs/06_uncertainty.ipynb #f7863e36
 def entropy(probs: Array) -> Array:
-    """Of each row, in nats."""
+    """Return the entropy -Σₖ pₖ log pₖ of each row of probabilities, in nats."""
     return np.concatenate([entr(probs[rows]).sum(1) for rows in _pieces(probs)])
 
 
 def auroc(familiar: Array, unfamiliar: Array) -> float:
-    """The chance that an unfamiliar image has a higher uncertainty than a familiar one."""
+    """Return the AUROC: the chance that an unfamiliar image scores higher than a familiar one."""
     from sklearn.metrics import roc_auc_score  # too slow to load for a prediction
 
     is_new = np.repeat([0, 1], [len(familiar), len(unfamiliar)])

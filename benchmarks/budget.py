@@ -20,11 +20,11 @@ import pandas as pd
 import torch
 
 import bayes_transfer as bt
-from bayes_transfer.basics.checks import one_of
-from bayes_transfer.inference.heads import fit_heads, weigh
+from bayes_transfer.linear_head import fit_heads, learn_group_weights
+from bayes_transfer.methods.records import versions
 from bayes_transfer.networks.backbones import DEFAULT
-from bayes_transfer.storage.files import write_text
-from bayes_transfer.training.records import versions
+from bayes_transfer.utils.checks import one_of
+from bayes_transfer.utils.files import write_text
 
 FOLDER = Path("outputs/budget")
 
@@ -78,11 +78,11 @@ def timed(work: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
 def run(name: str) -> None:
     case, heads, fit = CASES[name], list[float](), bt.fit
     pins: dict[str, Any] = {"backbone": DEFAULT, "image_size": case.side} if case.pinned else {}
-    data = synthetic(case)
+    data, weighing = synthetic(case), timed(learn_group_weights, heads)
     with (
-        patch("bayes_transfer.default.posterior.fit_heads", timed(fit_heads, heads)),
-        patch("bayes_transfer.default.screen.weigh", timed(weigh, heads)),
-        patch("bayes_transfer.default.posterior.weigh", timed(weigh, heads)),
+        patch("bayes_transfer.methods.last_layer.fit_heads", timed(fit_heads, heads)),
+        patch("bayes_transfer.methods.extraction.learn_group_weights", weighing),
+        patch("bayes_transfer.methods.last_layer.learn_group_weights", weighing),
         warnings.catch_warnings(record=True) as told,
     ):
         start = time.perf_counter()

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bayes_transfer.data.images import Picture
 from bayes_transfer.networks import dinov2
-from bayes_transfer.networks.layers import Reader
-from bayes_transfer.storage.files import cache_root, read_tensors, write_tensors
+from bayes_transfer.networks.extractors import FeatureExtractor
+from bayes_transfer.utils.files import cache_root, read_tensors, write_tensors
 
 PINNED: dict[str, Any] = {"backbone": dinov2.NAME, "image_size": 112}
 
@@ -33,16 +33,18 @@ def _by_name(method: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def remembered(name: str) -> Iterator[None]:
     """Within it every fit must use `PINNED`. What was computed is kept for the next run."""
-    path, real = cache_root() / "views" / f"{name}.safetensors", Reader.blocks
+    path, real = cache_root() / "views" / f"{name}.safetensors", FeatureExtractor.feature_groups
     known = read_tensors(path)[0] if path.exists() else {}
     before, widths = len(known), dict[str, int]()
 
-    def blocks(reader: Reader, pixels: Tensor, names: object = ()) -> dict[str, Tensor]:
+    def feature_groups(
+        extractor: FeatureExtractor, pixels: Tensor, names: object = ()
+    ) -> dict[str, Tensor]:
         if pixels.ndim == 5:
-            return real(reader, pixels)
+            return real(extractor, pixels)
         keys = [hashlib.sha1(view.cpu().numpy().tobytes()).hexdigest() for view in pixels]
         if new := [i for i, key in enumerate(keys) if key not in known or not (i or widths)]:
-            found = real(reader, pixels[new])
+            found = real(extractor, pixels[new])
             widths.update({block: part.shape[1] for block, part in found.items()})
             for i, row in zip(new, torch.cat(list(found.values()), 1).half().cpu(), strict=True):
                 known.setdefault(keys[i], row.clone())
@@ -50,7 +52,7 @@ def remembered(name: str) -> Iterator[None]:
         return dict(zip(widths, joined.split(list(widths.values()), 1), strict=True))
 
     with (
-        patch.object(Reader, "blocks", blocks),
+        patch.object(FeatureExtractor, "feature_groups", feature_groups),
         patch.object(Picture, "open", _by_name(Picture.open)),
         patch.object(Picture, "centre", _by_name(Picture.centre)),
     ):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import bayes_transfer as bt
 from bayes_transfer.data.loader import Batches
-from bayes_transfer.fitters import by_heads, by_pixels
+from bayes_transfer.methods import pixel_layer
 from benchmarks.common import flatten, synthetic_prior
 
 FIT: dict[str, Any] = {"image_size": 32, "steps": 6, "batch_size": 4}
@@ -103,8 +103,7 @@ def _classes(device: str, learned: bool, **options: Any) -> Tensor:
     net = _network("test_resnet")
     net.reset_classifier(0)
     prior = synthetic_prior(net, 2) if learned else None
-    with patch.object(by_heads, "lead", lambda *_: (1, 0)):  # so that the adapted backbone is kept
-        model = bt.fit(_images(), backbone=net, prior=prior, device=device, **FIT, **options)
+    model = bt.fit(_images(), backbone=net, prior=prior, device=device, **FIT, **options)
     return torch.from_numpy(model.predict(_images()[0]).probs)
 
 
@@ -128,7 +127,7 @@ FITS: dict[str, Callable[..., Tensor]] = {
     "SWAG prior": partial(_prior, batchnorm="refresh", distort=True, exact_crops=True),
     "SimCLR prior": partial(_prior, objective="simclr"),
     "Laplace prior": partial(_prior, method="laplace"),
-    "default": partial(_classes, learned=False),
+    "default": partial(_classes, learned=False, method="finetune"),
     "SGHMC, marginal likelihood": partial(_classes, learned=True, inference="sghmc", chains=1),
     "SGLD, ELBO": partial(_classes, learned=False, inference="sgld", chains=1, scale="elbo"),
     "segmentation": _masks,
@@ -151,7 +150,7 @@ def second_week(task: str, device: str) -> float:
         bt.suggest([255 - image for image in images[:4]], 2, model=model)
         return torch.tensor(model.predict(images[:4]).to_frame().unfamiliarity)
 
-    with tempfile.TemporaryDirectory() as name, patch.object(by_pixels, "STEPS", 20):
+    with tempfile.TemporaryDirectory() as name, patch.object(pixel_layer, "STEPS", 20):
         gap = float((on(device, Path(name, "a")) / on("cpu", Path(name, "b")) - 1).abs().max())
     assert gap < 0.2, f"the scores differ from the CPU's by {gap:.0%}"
     return gap

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bayes_transfer.basics import splits
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.named import open_images
+from bayes_transfer.methods.records import versions
 from bayes_transfer.networks import hardware
-from bayes_transfer.storage.files import data_root, write_text
-from bayes_transfer.storage.work import locked
-from bayes_transfer.training.records import versions
+from bayes_transfer.utils import splits
+from bayes_transfer.utils.checkpoints import locked
+from bayes_transfer.utils.files import data_root, write_text
 
 
 class Sample(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 import bayes_transfer as bt
-from bayes_transfer.default.ladder import SHORT_LIST
+from bayes_transfer.methods.select import SHORT_LIST
 from bayes_transfer.networks.backbones import DEFAULT
 from bayes_transfer.reports.tables import markdown
 from benchmarks.domains import record_once, sample

@@ -13,10 +13,10 @@ import torch
 from torch.nn import functional as F
 
 from bayes_transfer import SGHMC
+from bayes_transfer.methods.records import versions
+from bayes_transfer.models.state import TASKS
 from bayes_transfer.networks.hardware import Hardware, choose
-from bayes_transfer.storage.files import write_text
-from bayes_transfer.tasks.examples import TASKS
-from bayes_transfer.training.records import versions
+from bayes_transfer.utils.files import write_text
 from benchmarks import device_checks
 from benchmarks.common import in_turns, synthetic_prior
 

@@ -19,7 +19,7 @@ import bayes_transfer as bt
 from bayes_transfer import uncertainty
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.named import open_images
-from bayes_transfer.storage.files import data_root
+from bayes_transfer.utils.files import data_root
 from benchmarks.domains import evenly, record_once
 
 SETS = ("tracks", "objects", "signs", "beans", "blood", "textures", "cifar10")

@@ -20,16 +20,16 @@ import torch
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
-from bayes_transfer.basics.checks import one_of
-from bayes_transfer.basics.process import keep_freed_memory
-from bayes_transfer.basics.seeds import generator
-from bayes_transfer.basics.splits import Indices, subset
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.named import open_images
+from bayes_transfer.methods.records import versions
 from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
-from bayes_transfer.storage.files import data_root, write_text
-from bayes_transfer.training.records import versions
+from bayes_transfer.utils.checks import one_of
+from bayes_transfer.utils.files import data_root, write_text
+from bayes_transfer.utils.process import keep_freed_memory
+from bayes_transfer.utils.random import generator
+from bayes_transfer.utils.splits import Indices, subset
 from benchmarks.cached import PINNED, remembered
 from benchmarks.scoring import ece_if_calibrated
 

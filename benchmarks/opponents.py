@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bayes_transfer import uncertainty
+from bayes_transfer.bayes import probe
 from bayes_transfer.data.augment import Crops
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.loader import Batches, centre_batches
-from bayes_transfer.inference import probe
 from bayes_transfer.networks import batchnorm, hardware
 from bayes_transfer.networks.backbones import DEFAULT, open_backbone
 from bayes_transfer.uncertainty import Array
@@ -135,14 +135,14 @@ class Opponents:
 
 FIRST_RATES = {"fine_tuning": 1e-3, "fastai": 9e-2}
 LENGTHS, TIE = (1, 2, 4), 0.05
-Found = dict[str, Any]
+BasePredictions = dict[str, Any]
 
 
-def _spare_nll(found: Found) -> float:
+def _spare_nll(found: BasePredictions) -> float:
     return float(np.nan_to_num(found["spare_nll"], nan=np.inf))
 
 
-def search(first: float, run: Callable[[float], Found]) -> list[Found]:
+def search(first: float, run: Callable[[float], BasePredictions]) -> list[BasePredictions]:
     """Rates a factor of three apart, until the best lies inside. The best comes first."""
     tried = {0: run(first)}
     while True:
@@ -152,7 +152,7 @@ def search(first: float, run: Callable[[float], Found]) -> list[Found]:
         tried[untried[0]] = run(float(f"{first * 3.0 ** untried[0]:.3g}"))
 
 
-def longest_of_the_best(tried: list[Found]) -> Found:
+def longest_of_the_best(tried: list[BasePredictions]) -> BasePredictions:
     """The spare images are few, so a near tie goes to the run that is closer to convergence."""
     least = min(map(_spare_nll, tried))
     return max((f for f in tried if _spare_nll(f) <= (1 + TIE) * least), key=lambda f: f["length"])

@@ -16,9 +16,9 @@ import pandas as pd
 import torch
 
 import bayes_transfer as bt
-from bayes_transfer.basics.checks import one_of
-from bayes_transfer.storage.files import data_root, write_text
-from bayes_transfer.training.records import versions
+from bayes_transfer.methods.records import versions
+from bayes_transfer.utils.checks import one_of
+from bayes_transfer.utils.files import data_root, write_text
 from benchmarks.memory import status
 
 FOLDER = Path("outputs/tasks")

@@ -42,15 +42,6 @@ def _drawn(name: str) -> pd.DataFrame:
     return pd.read_csv(OUTPUTS / "long" / f"{name}.csv", dtype=str)
 
 
-def _scores(folder: str, *metrics: str) -> pd.DataFrame:
-    return _formatted(pd.read_csv(KEPT / folder / "results.csv")[["method", *metrics]])
-
-
-def _voc() -> pd.DataFrame:
-    rows = pd.read_csv(OUTPUTS / "small" / "results.csv").query("experiment == 'segmentation'")
-    return _formatted(rows[["method", "miou", "pixel_accuracy", "nll", "ece"]])
-
-
 def _rescalings() -> pd.DataFrame:
     rows = pd.read_csv(OUTPUTS / "small" / "results.csv").query("experiment == 'rescalings'")
     groups = rows.groupby(["dataset", "rescaling"], sort=False)
@@ -89,13 +80,11 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
         for name in hidden_groups.BACKBONES
     },
     "update": partial(_figures, "update", "step"),
-    "pets": partial(_scores, "pets", "error", "mean_class_error", "nll", "ece"),
     **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
     "masks": partial(_tasks, "segmentation", "miou", "dice", "ece", "auroc"),
     "tags": partial(_tasks, "multilabel", "map", "f1", "ece"),
     "numbers": partial(_tasks, "regression", "mae", "rmse", "r2", "coverage"),
     "budget": lambda: _formatted(budget.table(KEPT / "budget")),
-    "voc": _voc,
     "rescalings": _rescalings,
     "exports": partial(exports.table, KEPT / "exports"),
     "uncertainty": _uncertainty,

@@ -9,18 +9,19 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import bayes_transfer as bt
-from bayes_transfer.basics.checks import one_of
-from bayes_transfer.basics.process import keep_freed_memory
-from benchmarks import opponents, versions
+from bayes_transfer.methods.default import Default
+from bayes_transfer.methods.finetune import FineTune
+from bayes_transfer.methods.head import Head
+from bayes_transfer.methods.problem import Method
+from bayes_transfer.utils.checks import one_of
+from bayes_transfer.utils.process import keep_freed_memory
+from benchmarks import opponents
 from benchmarks.domains import record_once, sample
 from benchmarks.opponents import BACKBONE, SIZE, Opponents
 from benchmarks.scoring import tested
@@ -30,11 +31,11 @@ FEW, MANY = 10, 80  # images a class
 OPPONENTS = ("probe", "fine_tuning", "fastai")
 PINNED: dict[str, Any] = {"backbone": BACKBONE, "image_size": SIZE}
 LARGER_BUDGET = 360
-# The default with one part taken out: constants of `default.adapting`, and their other values.
-WITHOUT: dict[str, dict[str, Any]] = {
-    "frozen": {"FEWEST_TO_JUDGE": 10**9},
-    "no_noise": {"TEMPERATURE": 0.0},
-    "no_noise_or_prior": {"TEMPERATURE": 0.0, "VARIANCE": 1e6},
+# The default with one part taken out.
+WITHOUT: dict[str, Method] = {
+    "frozen": Head(),
+    "no_noise": Default(FineTune(temperature=0)),
+    "no_noise_or_prior": Default(FineTune(temperature=0, scale=1e8)),
 }
 
 
@@ -52,7 +53,7 @@ def runs() -> Iterator[Run]:
     """The controls have the first seed only, and the costlier ones only the set that gains most."""
     plan = [
         (SEEDS, (MANY, FEW), SETS, (*OPPONENTS, "default")),
-        (SEEDS[:1], (MANY,), SETS, ("earlier", "frozen", "larger_budget")),
+        (SEEDS[:1], (MANY,), SETS, ("frozen", "larger_budget")),
         (SEEDS[:1], (MANY,), ("blood",), ("no_noise", "no_noise_or_prior")),
     ]
     for seeds, counts, names, methods in plan:
@@ -79,25 +80,12 @@ def _opponent(run: Run) -> dict[str, Any]:
     return attempt(chosen["rate"], chosen["length"])
 
 
-def _earlier(run: Run) -> dict[str, Any]:
-    train, _, test = sample(run.name, run.each, run.seed)
-    with TemporaryDirectory() as name:
-        versions.as_folders(train, (folder := Path(name)) / "train")
-        versions.as_folders(test, folder / "test")
-        package = versions.unpacked(versions.EARLIER, folder / "package")
-        return versions.fitted(package, folder, seed=run.seed, **PINNED)
-
-
 def _default(run: Run) -> dict[str, Any]:
     train, _, test = sample(run.name, run.each, run.seed)
-    budget, changes = (
-        LARGER_BUDGET if run.method == "larger_budget" else None,
-        WITHOUT.get(run.method),
-    )
-    with patch.multiple("bayes_transfer.default.adapting", **changes) if changes else nullcontext():
-        start = time.process_time()
-        model = bt.fit(train, seed=run.seed, time_budget=budget, **PINNED)
-        return tested(model, test, time.process_time() - start)
+    budget = LARGER_BUDGET if run.method == "larger_budget" else None
+    method, start = WITHOUT.get(run.method), time.process_time()
+    model = bt.fit(train, method=method, seed=run.seed, time_budget=budget, **PINNED)
+    return tested(model, test, time.process_time() - start)
 
 
 def main(only: list[str]) -> None:
@@ -109,7 +97,7 @@ def main(only: list[str]) -> None:
     for run in runs():
         if not only or run.method in only:
             how = _opponent if run.method in OPPONENTS else _default
-            record_once(run.path(), partial(_earlier if run.method == "earlier" else how, run))
+            record_once(run.path(), partial(how, run))
     print(f"The records are in {FOLDER}. For their tables: python -m benchmarks.quality_tables")
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from bayes_transfer.basics.checks import listing
 from bayes_transfer.reports.tables import markdown
+from bayes_transfer.utils.checks import listing
 from benchmarks.quality import FOLDER, MANY, OPPONENTS, SEEDS, runs
 
 CASE = ["set", "a class"]
@@ -50,7 +50,7 @@ def against_the_best(frame: pd.DataFrame) -> pd.DataFrame:
             best = scores[scores[list(OPPONENTS)].mean().idxmin()]
             row[metric] = form.format((gaps := scores["default"] - best).mean(), gaps.sem())
         row["NLL lower by"] = f"{-gaps.mean() / best.mean():.0%}"
-        row["adapted"] = f"{sum('steps' in each for each in ours.chosen)} of {len(ours)}"
+        row["fine-tuned"] = f"{sum('steps' in each for each in ours.chosen)} of {len(ours)}"
         checks = {"ECE": "ece", "if perfect": "ece_if_calibrated", "90% sets": "coverage_90"}
         rows.append(row | {name: f"{ours[key].mean():.3f}" for name, key in checks.items()})
     return pd.DataFrame(rows)

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bayes_transfer.tasks.examples import TASKS, Intake
+from bayes_transfer.methods.reading import DataOptions
+from bayes_transfer.models.state import TASKS
 
 USUAL, SIDE = 300, 128
 CORNERS = [20, 20, 100, 20, 100, 100, 20, 100]
@@ -92,10 +93,10 @@ def _cost(task: str, files: Files) -> tuple[float, int]:
             (path := Path(folder, name)).parent.mkdir(exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
         start = time.perf_counter()
-        Intake().read(TASKS[task], Path(folder), 0)
+        DataOptions().read(TASKS[task], Path(folder), 0)
         seconds = time.perf_counter() - start
         tracemalloc.start()
-        Intake().read(TASKS[task], Path(folder), 0)
+        DataOptions().read(TASKS[task], Path(folder), 0)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return seconds, peak

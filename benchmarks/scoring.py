@@ -6,8 +6,8 @@ import numpy as np
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
-from bayes_transfer.basics.seeds import generator
 from bayes_transfer.data.dataset import ImageDataset
+from bayes_transfer.utils.random import generator
 
 
 def ece_if_calibrated(confidence: uncertainty.Array) -> float:

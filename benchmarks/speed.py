@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from bayes_transfer.basics.checks import one_of
+from bayes_transfer.methods.records import versions
 from bayes_transfer.networks.hardware import choose
-from bayes_transfer.training.records import versions
+from bayes_transfer.utils.checks import one_of
 from benchmarks import inputs, memory, reading, scaling, update, whole_run
 
 BENCHMARKS = {

@@ -17,10 +17,10 @@ import numpy as np
 import pandas as pd
 
 import bayes_transfer as bt
-from bayes_transfer.basics.checks import one_of
-from bayes_transfer.basics.process import keep_freed_memory
-from bayes_transfer.networks.layers import Layered
+from bayes_transfer.networks.heads import MultiLayerProbe
 from bayes_transfer.reports.tables import markdown
+from bayes_transfer.utils.checks import one_of
+from bayes_transfer.utils.process import keep_freed_memory
 from benchmarks import versions
 from benchmarks.common import seconds
 from benchmarks.domains import evenly, record_once, sample
@@ -31,14 +31,18 @@ SETS = ("beans", "blood", "signs", "textures", "trash", "ultrasound")
 
 def _share(folder: Path) -> float:
     """Of a prediction from files, the part that is spent in the backbone."""
-    model, real, inside = bt.load(folder / "model", device="cpu"), Layered.blocks, []
+    model, real, inside = (
+        bt.load(folder / "model", device="cpu"),
+        MultiLayerProbe.feature_groups,
+        [],
+    )
 
     def timed(*arguments: Any) -> Any:
         start, found = time.perf_counter(), real(*arguments)
         inside.append(time.perf_counter() - start)
         return found
 
-    with patch.object(Layered, "blocks", timed):
+    with patch.object(MultiLayerProbe, "feature_groups", timed):
         whole = seconds(partial(model.predict, sorted(folder.glob("test/*/*"))))
     return sum(inside) / whole
 

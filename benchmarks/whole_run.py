@@ -7,7 +7,7 @@ unless a constant is added to the variances, so it gets the ε of our damping.
 
 import copy
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,16 +16,17 @@ from torch.nn import functional as F
 from torchvision import transforms
 
 from bayes_transfer import Classifier, GaussianPrior, uncertainty
+from bayes_transfer.bayes import probe
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.experiments.records import Variant
 from bayes_transfer.experiments.study import Study
-from bayes_transfer.fitters.by_chains import ChainFitter
-from bayes_transfer.inference import probe
-from bayes_transfer.recipes.methods import METHODS, Approach
-from bayes_transfer.recipes.recipe import Recipe
-from bayes_transfer.sgmcmc import DAMPING_PER_LR
+from bayes_transfer.methods.full_network import METHODS
+from bayes_transfer.methods.problem import Problem
+from bayes_transfer.methods.reading import DataSplits
+from bayes_transfer.models.state import fitted_state
+from bayes_transfer.sampling.step import DAMPING_PER_LR
 from bayes_transfer.tasks.classes import CLASSES
-from bayes_transfer.tasks.examples import Examples
+from bayes_transfer.training.settings import Recipe
 from benchmarks.common import as_distribution, flatten, noisy_sgd_step
 
 BICUBIC = transforms.InterpolationMode.BICUBIC
@@ -94,11 +95,9 @@ def pets() -> dict[str, float]:
     assert prior is not None
     prior, recipe = prior.rescale(1e-4 / prior.mean_variance), replace(study.recipe, lr=(0.001,))
     start = time.perf_counter()
-    approach = Approach(METHODS["bnn_learned_single"], prior, (1.0,))
-    fitter = ChainFitter(
-        examples=Examples(CLASSES, train), backbone=study.backbone, recipe=recipe, approach=approach
-    )
-    model = Classifier(fitter.fit())
+    method = replace(METHODS["bnn_learned_single"], scale=(1.0,))
+    problem = Problem(DataSplits(CLASSES, train), study.backbone, asdict(recipe))
+    model = Classifier(fitted_state(method, problem, prior))
     ours, middle = model.evaluate(study.test), time.perf_counter()
     usual = _usual(study, train, prior, recipe, model.record["chosen"]["head_precision"] or 0)
     times = {"ours, s": middle - start, "usual, s": time.perf_counter() - middle}

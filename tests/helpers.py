@@ -97,7 +97,7 @@ def parameters_at(weights):
 
 def states(model):
     """The weights of each of a model's samples, as bytes."""
-    samples = model._fit.predictor.samples
+    samples = model._state.posterior.samples
     return [b"".join(t.numpy().tobytes() for t in s.state_dict().values()) for s in samples]
 
 

@@ -9,8 +9,8 @@ import torch
 from helpers import TinyNet
 
 import bayes_transfer as bt
-from bayes_transfer.storage.files import digest
 from bayes_transfer.training.scales import ScaleLearner
+from bayes_transfer.utils.files import digest
 
 photos, folder = map(Path, sys.argv[1:])
 seen, real = [], ScaleLearner.loss

@@ -11,7 +11,7 @@ from skimage import data
 import bayes_transfer as bt
 from bayes_transfer.data.copies import Fingerprints, copy_groups
 from bayes_transfer.data.named import open_images
-from bayes_transfer.tasks.examples import Examples
+from bayes_transfer.methods.reading import DataSplits
 
 
 def family_of(images):
@@ -57,9 +57,9 @@ def test_images_that_only_look_alike_stay_apart():
 @pytest.mark.parametrize("asked", [{}, {"method": "sgd_init"}])
 def test_no_split_divides_copies_or_the_users_groups(asked, tiny, monkeypatch, capsys):
     images, labels = colour_images(10, 0)
-    made, real = [], Examples.validation
+    made, real = [], DataSplits.validation
     monkeypatch.setattr(
-        Examples, "validation", lambda *a, **k: made.append(real(*a, **k)) or made[-1]
+        DataSplits, "validation", lambda *a, **k: made.append(real(*a, **k)) or made[-1]
     )
     doubled = np.concatenate([images, images[:, :, ::-1]]), np.tile(labels, 2)
     groups = np.r_[np.arange(30) % 15, 100 + np.arange(30)]
@@ -70,9 +70,9 @@ def test_no_split_divides_copies_or_the_users_groups(asked, tiny, monkeypatch, c
 
 
 def test_a_set_without_copies_gets_no_groups(photos, tiny, monkeypatch, recwarn):
-    groups, real = [], Examples.validation
+    groups, real = [], DataSplits.validation
     monkeypatch.setattr(
-        Examples, "validation", lambda *a, **k: groups.append(a[0].groups) or real(*a, **k)
+        DataSplits, "validation", lambda *a, **k: groups.append(a[0].groups) or real(*a, **k)
     )
     bt.fit(photos / "train", **tiny)
     assert groups == [None] and not any("copies" in str(w.message) for w in recwarn)

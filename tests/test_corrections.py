@@ -166,7 +166,7 @@ def test_an_empty_column_of_labels_is_not_replaced_by_another(task, heading, tmp
 def test_masks_that_were_saved_another_way_are_matched(
     first, later, small_timm, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("bayes_transfer.fitters.by_pixels.STEPS", 30)
+    monkeypatch.setattr("bayes_transfer.methods.pixel_layer.STEPS", 30)
     model = bt.fit(
         discs(tmp_path / "a", first), task="segmentation", backbone=small_timm, image_size=32
     )

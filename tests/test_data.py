@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from bayes_transfer.basics import splits
 from bayes_transfer.data import augment, named
 from bayes_transfer.data.images import Picture
-from bayes_transfer.storage.files import data_root
+from bayes_transfer.utils import splits
+from bayes_transfer.utils.files import data_root
 
 
 @pytest.mark.parametrize(

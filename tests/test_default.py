@@ -1,7 +1,6 @@
 """The self-tuning default: its maths, its choices, its budget and its stored form."""
 
 import re
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,18 +15,17 @@ from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer import uncertainty
-from bayes_transfer.basics import progress
-from bayes_transfer.basics.splits import folds
+from bayes_transfer.bayes.likelihoods import SOFTMAX
 from bayes_transfer.data.named import open_images
-from bayes_transfer.default import adapting, budget, features, ladder, posterior, screen
-from bayes_transfer.fitters import by_heads
-from bayes_transfer.inference import heads
-from bayes_transfer.inference.handed_on import lead
-from bayes_transfer.inference.likelihoods import SOFTMAX
-from bayes_transfer.networks import batchnorm, dinov2, layers
+from bayes_transfer.data.test_time import augmented_batches, shrunk
+from bayes_transfer.linear_head import fit_heads, held_out_means, paired_gain
+from bayes_transfer.methods import budget, extraction, features, last_layer, problem, select
+from bayes_transfer.networks import batchnorm, dinov2
 from bayes_transfer.networks.backbones import open_backbone
-from bayes_transfer.recipes.recipe import Recipe, augmentation
-from bayes_transfer.storage.files import read_tensors
+from bayes_transfer.training.settings import Recipe, augmentation
+from bayes_transfer.utils import progress
+from bayes_transfer.utils.files import read_tensors
+from bayes_transfer.utils.splits import folds
 
 
 def spots(count, seed):
@@ -44,7 +42,7 @@ def test_the_exact_head_is_scikit_learns_gaussian_process():
     torch.manual_seed(0)
     x, targets = torch.randn(30, 4).double(), torch.randn(30, 3).double()
     train, val = np.arange(20), np.arange(20, 30)
-    found = heads.held_out_means(1 + x @ x.T, targets, torch.tensor(0.25), [(train, val)])
+    found = held_out_means(1 + x @ x.T, targets, torch.tensor(0.25), [(train, val)])
     process = GaussianProcessRegressor(DotProduct(1.0), alpha=0.25, optimizer=None)
     np.testing.assert_allclose(found, process.fit(x[train], targets[train]).predict(x[val]))
 
@@ -54,7 +52,7 @@ def test_heads_fitted_in_the_span_equal_the_full_logistic_regression():
     labels, x = np.arange(30) % 3, torch.randn(30, 80)
     x[:, :3] += 3 * torch.eye(3)[labels]
     x, splits = x - x.mean(0), folds(labels, None, 0.2, 0, 5)
-    fitted = heads.fit_heads(x, labels, 3, splits)
+    fitted = fit_heads(x, labels, 3, splits)
     for (train, val), weights, probs in zip(splits, fitted.weights, fitted.held_out, strict=False):
         model = LogisticRegression(C=1 / fitted.precision, tol=1e-8, max_iter=5000)
         wanted = model.fit(x[train].double(), labels[train]).predict_proba(x[val].double())
@@ -72,10 +70,12 @@ def test_heads_fitted_in_the_span_equal_the_full_logistic_regression():
         (300, 8, {"mean1": 1.0}),
     ],
 )
-def test_a_small_share_is_kept_given_many_images_and_room(monkeypatch, images, room, kept):
-    monkeypatch.setattr(posterior, "weigh", lambda *_: ({"last": 0.1, "mean1": 0.9}, 0.0))
-    blocks = {name: torch.zeros(images, 8) for name in ("last", "mean1")}
-    found = posterior.worth_keeping(blocks, np.zeros(images), [], SOFTMAX, lambda w: w <= room)
+def test_a_small_weight_is_kept_given_many_images_and_room(monkeypatch, images, room, kept):
+    monkeypatch.setattr(
+        last_layer, "learn_group_weights", lambda *_: ({"last": 0.1, "mean1": 0.9}, 0.0)
+    )
+    groups = {name: torch.zeros(images, 8) for name in ("last", "mean1")}
+    found = last_layer.useful_groups(groups, np.zeros(images), [], SOFTMAX, lambda w: w <= room)
     assert found == pytest.approx(kept)
 
 
@@ -102,16 +102,15 @@ def test_dinov2_computes_what_transformers_does(tmp_path):
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_convnext", "test_efficientnet"])
 def test_stages_are_read_from_each_family(name):
-    backbone = open_backbone(timm.create_model(name))
-    assert layers.has_stages(backbone, 160)
-    blocks = layers.Reader(backbone, True).eval().blocks(255 * torch.rand(2, 3, 160, 160))
-    assert {"last", "source", "mean4", "grid1"} <= set(blocks)
-    assert blocks["grid2"].shape[1] == 4 * blocks["mean2"].shape[1]
+    extractor = bt.FeatureExtractor(timm.create_model(name)).eval()
+    groups = extractor.feature_groups(255 * torch.rand(2, 3, 160, 160))
+    assert {"last", "source", "mean4", "grid1"} <= set(groups)
+    assert groups["grid2"].shape[1] == 4 * groups["mean2"].shape[1]
 
 
 def test_views_keep_to_the_augmentation():
     def views(augment):
-        return layers.views_for(Recipe(**{"test_crop": None} | augmentation(augment)))
+        return features.augmentations_for(Recipe(**{"test_crop": None} | augmentation(augment)))
 
     assert views(False) == [(None, False, 0)]
     assert not any(view.mirrored or view.turns for view in views("crop"))
@@ -125,9 +124,7 @@ def test_earlier_layers_solve_what_the_probe_cannot_and_the_model_is_kept(
     chosen, (images, labels) = model.record["chosen"], spots(60, 1)
     assert chosen["head"] == "layers"
     assert chosen["estimates"]["model"]["nll"] < 0.5 * chosen["estimates"]["probe"]["nll"]
-    assert (
-        f"(the probe: error {chosen['estimates']['probe']['error']:.1%}" in capsys.readouterr().err
-    )
+    assert f"{chosen['estimates']['probe']['error']:.1%}" in capsys.readouterr().err
     assert model.evaluate((images, labels))["error"] < 0.05
     found, again = model.predict(images), bt.load(tmp_path).predict(images)
     assert np.array_equal(found.probs, again.probs) and found.sets(0.9) == again.sets(0.9)
@@ -135,7 +132,7 @@ def test_earlier_layers_solve_what_the_probe_cannot_and_the_model_is_kept(
 
 
 def test_the_probe_is_kept_when_nothing_beats_it(tiny):
-    """The class is the brightness. The other blocks have length 1, and so cannot see it."""
+    """The class is the brightness. The other groups have length 1, and so cannot see it."""
     labels = np.arange(40) % 2
     images = np.broadcast_to(
         (160 + 60 * labels + np.arange(40) // 2)[:, None, None, None], (40, 16, 16, 3)
@@ -163,9 +160,9 @@ def test_out_of_fold_sets_cover_about_as_promised(tiny):
 
 
 def test_no_fold_is_scored_by_a_head_that_saw_its_group(photos, tiny, monkeypatch):
-    seen, real = [], heads.fit_heads
+    seen, real = [], fit_heads
     monkeypatch.setattr(
-        "bayes_transfer.default.posterior.fit_heads", lambda *a: seen.extend(a[3]) or real(*a)
+        "bayes_transfer.methods.last_layer.fit_heads", lambda *a: seen.extend(a[3]) or real(*a)
     )
     groups = np.arange(24) % 8 // 2
     bt.fit(photos / "train", groups=groups, **tiny)
@@ -176,19 +173,18 @@ def test_a_lead_is_not_a_matter_of_temperature():
     rng = np.random.default_rng(0)
     truth = rng.dirichlet(np.ones(3), 400)
     labels = (truth.cumsum(1) < rng.random((400, 1))).sum(1)
-    assert lead([truth], [uncertainty.tempered(truth, 0.3)], labels)[0] == pytest.approx(
+    assert paired_gain([truth], [uncertainty.tempered(truth, 0.3)], labels)[0] == pytest.approx(
         0, abs=1e-4
     )
-    gain, error = lead([truth], [rng.permutation(truth)], labels)
+    gain, error = paired_gain([truth], [rng.permutation(truth)], labels)
     assert gain > 3 * error > 0
 
 
 def at_speed(monkeypatch, speed, lap=0.0):
     """A backbone that does `speed` operations a second. Every lap of the clock takes `lap`."""
-    monkeypatch.setattr(features.Features, "timed", lambda self, *_: self.cost / speed)
+    monkeypatch.setattr(features.ImageFeatures, "timed", lambda self, *_: self.operations / speed)
     monkeypatch.setattr(budget, "_measured_speed", lambda: 1e12)
     monkeypatch.setattr(budget.Stopwatch, "lap", lambda *_, **__: lap)
-    monkeypatch.setattr(by_heads, "time", SimpleNamespace(perf_counter=lambda: 0.0))
 
 
 @pytest.fixture
@@ -204,10 +200,10 @@ def offline(monkeypatch):
         object.__setattr__(backbone.spec, "name", name)
         return backbone
 
-    monkeypatch.setattr(ladder, "SHORT_LIST", ("blind", "absent", "sighted"))
-    monkeypatch.setattr(ladder, "DEFAULT", "blind")
-    monkeypatch.setattr(ladder, "SIZES", (8, 16, 24))
-    monkeypatch.setattr(ladder, "open_backbone", fetch)
+    monkeypatch.setattr(select, "SHORT_LIST", ("blind", "absent", "sighted"))
+    monkeypatch.setattr(select, "DEFAULT", "blind")
+    monkeypatch.setattr(select, "SIZES", (8, 16, 24))
+    monkeypatch.setattr(select, "open_backbone", fetch)
 
 
 def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos, monkeypatch):
@@ -232,10 +228,10 @@ def test_the_best_of_the_short_list_is_chosen_within_the_budget(offline, photos,
 @pytest.mark.filterwarnings("ignore:.*(Going on without|cannot be kept)")
 def test_offline_a_hurried_fit_makes_do_with_what_is_cached(offline, photos, monkeypatch):
     at_speed(monkeypatch, 1e6)
-    monkeypatch.setattr(ladder, "SHORT_LIST", ("sighted",))
-    monkeypatch.setattr(ladder, "DEFAULT", "absent")
+    monkeypatch.setattr(select, "SHORT_LIST", ("sighted",))
+    monkeypatch.setattr(select, "DEFAULT", "absent")
     assert bt.fit(photos / "train", time_budget=1e-3).record["chosen"]["backbone"] == "sighted"
-    monkeypatch.setattr(ladder, "SHORT_LIST", ("absent",))
+    monkeypatch.setattr(select, "SHORT_LIST", ("absent",))
     with pytest.raises(OSError, match="No network"):
         bt.fit(photos / "train")
 
@@ -245,22 +241,25 @@ def test_offline_a_hurried_fit_makes_do_with_what_is_cached(offline, photos, mon
 def test_more_pixels_and_views_are_taken_only_where_they_pay(
     gain, size, views, offline, photos, monkeypatch
 ):
-    def nll(_, f, views):
-        return (1 - gain) ** (len(views) + (f.recipe.image_size > 16))
+    def nll(_, f):
+        return (1 - gain) ** (len(f.augmentations) + (f.recipe.image_size > 16))
 
-    monkeypatch.setattr(screen.Screen, "_nll", nll)
-    monkeypatch.setattr(screen, "DOUBLING", 10 * budget.operations(open_backbone(TinyNet()), 16))
+    monkeypatch.setattr(extraction.BackboneSelection, "nll", nll)
+    monkeypatch.setattr(select, "DOUBLING", 10 * features.operations(open_backbone(TinyNet()), 16))
     model = bt.fit(photos / "train")
-    assert (model.record["chosen"]["image_size"], len(model._fit.stock.views)) == (size, views)
+    assert (model.record["chosen"]["image_size"], len(model._state.cache.augmentations)) == (
+        size,
+        views,
+    )
 
 
-def test_a_large_set_is_screened_on_a_sample_and_keeps_the_blocks_that_fit(small_timm, monkeypatch):
-    monkeypatch.setattr(screen, "MOST_TRAINING", 20)
-    monkeypatch.setattr(screen, "MOST_HELD_OUT", 10)
+def test_a_large_set_is_screened_on_a_sample_and_keeps_the_groups_that_fit(small_timm, monkeypatch):
+    monkeypatch.setattr(problem, "MOST_TRAINING", 20)
+    monkeypatch.setattr(problem, "MOST_HELD_OUT", 10)
     monkeypatch.setattr(features, "IN_A_FILE", 25)
-    monkeypatch.setattr(by_heads, "MOST_NUMBERS", 60 * 200)
+    monkeypatch.setattr(extraction, "MAX_ELEMENTS", 60 * 200)
     model = bt.fit(spots(40, 0), val=spots(20, 2), backbone=small_timm, image_size=32, steps=4)
-    assert sum(model._fit.predictor.samples[0].layout.widths.values()) <= 200
+    assert sum(model._state.posterior.samples[0].layout.widths.values()) <= 200
     assert model.record["chosen"]["estimates"]["model"]["images"] == 20
     assert model.evaluate(spots(40, 1))["error"] < 0.1
 
@@ -274,7 +273,7 @@ def test_a_resumed_fit_keeps_its_features_and_its_measured_speed(
 
     wanted = fit("whole", 1e12)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(adapting, "adapted", lambda *_: 1 / 0)
+        patch.setattr(bt.FineTune, "fine_tuned", lambda *_: 1 / 0)
         fit("broken", 1e12)
     stored, written = set(tmp_path.glob("broken/.work/features/*")), []
     real = features.write_tensors
@@ -288,17 +287,21 @@ def test_a_short_budget_drops_views_and_counts_reading_and_heads(
 ):
     def views(seconds, lap=0.0):
         at_speed(monkeypatch, 1.0, lap)
-        monkeypatch.setattr(features.Features, "timed", lambda *_: 1.0)
+        monkeypatch.setattr(features.ImageFeatures, "timed", lambda *_: 1.0)
         recwarn.clear()
         model = bt.fit(photos / "train", time_budget=seconds, **tiny)
         assert model.record["chosen"]["sampling"].startswith("not tried")
         return counted[-1], any("cannot be kept" in str(w.message) for w in recwarn)
 
-    counted, real = [], features.Features.read
-    monkeypatch.setattr(features.Features, "read", lambda *a: counted.append(len(a[2])) or real(*a))
+    counted, real = [], features.ImageFeatures.read
+    monkeypatch.setattr(
+        features.ImageFeatures,
+        "read",
+        lambda *a: counted.append(len(a[0].augmentations)) or real(*a),
+    )
     assert [views(100), views(25), views(20)] == [(3, False), (1, False), (1, True)]
     assert views(100, lap=20) == (1, True)
-    monkeypatch.setattr(heads, "cost_of_fitting", lambda *_: 50e12)
+    monkeypatch.setattr(budget.Costs, "head", lambda *_: 50.0)
     assert views(100) == (1, True)
 
 
@@ -307,8 +310,8 @@ def test_progress_has_one_total(photos, tiny, monkeypatch, capsys):
     bt.fit(photos / "train", **tiny)
     shown = capsys.readouterr().err.split("fitting: ", 1)[1]
     assert not re.search(r"\d+/\d+, about", shown)
-    stages = re.findall(r"%, (\w+), (?:about|up to) \d+ s left", shown)
-    assert list(dict.fromkeys(stages)) == ["choosing", "features", "heads", "sampling"]
+    stages = re.findall(r"%, ([\w-]+), (?:about|up to) \d+ s left", shown)
+    assert list(dict.fromkeys(stages)) == ["choosing", "features", "heads", "fine-tuning"]
 
 
 @pytest.mark.parametrize("classes", [2, 12])
@@ -319,7 +322,7 @@ def test_the_fast_heads_choose_and_fit_as_scikit_learn_does(classes):
         1, 161
     ) ** 0.5
     x, [(train, val)] = (x - x.mean(0)).double(), folds(labels, None, 0.2, 0, 1)
-    fitted = heads.fit_heads(x.float(), labels, classes + 1, [(train, val)])
+    fitted = fit_heads(x.float(), labels, classes + 1, [(train, val)])
 
     def probs(precision, rows):  # for two classes it fits the difference of our two rows
         model = LogisticRegression(C=(1 + (classes == 2)) / precision, tol=1e-8, max_iter=2000)
@@ -349,10 +352,10 @@ def test_large_photos_are_decoded_once_and_seen_as_prediction_sees_them(
     images, labels = colour_images(2, 0)
     write_folders(tmp_path, images.repeat(30, 1).repeat(30, 2), labels)
     pictures = open_images(tmp_path).pictures
-    small = list(layers.shrunk(pictures, 16))
+    small = list(shrunk(pictures, 16))
     assert small[0].open().size == (576, 480)
-    views = layers.views_for(Recipe())
-    assert torch.equal(*(next(layers.view_batches(each, 16, views)) for each in (pictures, small)))
+    views = features.augmentations_for(Recipe())
+    assert torch.equal(*(next(augmented_batches(each, 16, views)) for each in (pictures, small)))
     opened, real = [], Image.open
     monkeypatch.setattr(Image, "open", lambda path: opened.append(path) or real(path))
     bt.fit(tmp_path, method="probe", **tiny)
@@ -365,8 +368,10 @@ def test_large_photos_are_decoded_once_and_seen_as_prediction_sees_them(
     "asked", [{"inference": "sghmc"}, {"method": "sgd_init", "lr": [0.01, 0.1]}]
 )
 def test_chains_show_one_total_too(asked, photos, tiny, monkeypatch):
-    ends, real = [], progress.Whole.step
-    monkeypatch.setattr(progress.Whole, "step", lambda self: ends.append(self) or real(self))
+    ends, real = [], progress.OverallProgress.step
+    monkeypatch.setattr(
+        progress.OverallProgress, "step", lambda self: ends.append(self) or real(self)
+    )
     bt.fit(photos / "train", **asked, **tiny)
     assert len(set(ends)) == 1 and len(ends) == ends[0].stage.steps == 3 * tiny["steps"]
 
@@ -376,11 +381,11 @@ def test_the_short_cuts_of_prediction_change_nothing(name, block):
     torch.manual_seed(0)
     backbone, pixels = open_backbone(timm.create_model(name)), 255 * torch.rand(2, 3, 160, 160)
     batchnorm.refresh(backbone.module, [torch.randn(4, 3, 160, 160)])
-    quick = batchnorm.folded(plain := layers.Reader(backbone, True).eval())
+    quick = batchnorm.folded(plain := bt.FeatureExtractor(backbone).eval())
     left = {k for k, layer in quick.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)}
     assert left <= {"backbone.bn1"}  # it follows a stem of several layers, not a convolution
-    assert "last" not in (found := quick.blocks(pixels, [block]))
-    torch.testing.assert_close(found[block], plain.blocks(pixels)[block], atol=1e-4, rtol=0)
+    assert "last" not in (found := quick.feature_groups(pixels, [block]))
+    torch.testing.assert_close(found[block], plain.feature_groups(pixels)[block], atol=1e-4, rtol=0)
 
 
 def test_evaluate_decodes_each_file_once(photos, tiny, monkeypatch):

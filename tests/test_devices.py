@@ -12,15 +12,15 @@ from helpers import write_stripes
 from PIL import Image
 from torchvision.transforms.v2 import functional as V
 
-from bayes_transfer.basics import ranks
 from bayes_transfer.data import augment, dataset, loader
 from bayes_transfer.data.mask_sets import open_masks
+from bayes_transfer.methods.trainer import ImageTrainer
 from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
-from bayes_transfer.recipes.recipe import Recipe
 from bayes_transfer.tasks.masks import MASKS
-from bayes_transfer.training.chains import Chain, Point
-from bayes_transfer.training.problem import Problem
+from bayes_transfer.training.chains import Chain, Hyperparameters
+from bayes_transfer.training.settings import Recipe
+from bayes_transfer.utils import distributed
 
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent)])}
@@ -120,8 +120,8 @@ def test_an_exact_crop_keeps_the_detail_that_the_canvas_loses(monkeypatch):
 
 def test_a_segmenter_trains_on_one_image_a_rank(tmp_path, resnet18):
     data, recipe = open_masks(write_stripes(tmp_path), "train"), Recipe(32, 4, 2)
-    problem = Problem(MASKS, data, open_backbone(resnet18), recipe, hardware.choose("cpu"), 0)
-    chain = Chain(problem, np.arange(4), Point(0.01, 1e-4))
+    problem = ImageTrainer(MASKS, data, open_backbone(resnet18), recipe, hardware.choose("cpu"), 0)
+    chain = Chain(problem, np.arange(4), Hyperparameters(0.01, 1e-4))
     chain.batches.share = slice(0, None, 2)
     assert all(loss.isfinite() for _, loss in chain.steps())
 
@@ -138,4 +138,4 @@ def test_the_backend_follows_the_device_beside_a_gpu(device, backend, monkeypatc
     monkeypatch.setattr(torch.cuda, "set_device", id)
     monkeypatch.setattr(torch.distributed, "init_process_group", chosen)
     with pytest.raises(LookupError, match=backend):
-        ranks.join(device)
+        distributed.join(device)

@@ -12,7 +12,7 @@ import pytest
 from helpers import colour_images, write_folders
 
 from bayes_transfer.cli import main
-from bayes_transfer.default import ladder
+from bayes_transfer.methods import select
 from bayes_transfer.networks import backbones
 from bayes_transfer.source import learn
 from benchmarks import pages, quality, quality_tables
@@ -29,7 +29,7 @@ def test_every_snippet_of_the_readme_runs(photos, small_timm, tmp_path, monkeypa
         return replace(found, spec=replace(found.spec, name=name))
 
     monkeypatch.setattr(backbones, "_from_name", small)
-    monkeypatch.setattr(ladder, "SIZES", (32,))
+    monkeypatch.setattr(select, "SIZES", (32,))
     monkeypatch.setattr(learn, "SourceRecipe", partial(learn.SourceRecipe, 32, 4, cycle_steps=2))
     monkeypatch.chdir(tmp_path)
     shutil.copytree(photos, "photos")

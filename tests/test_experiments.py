@@ -16,7 +16,7 @@ from bayes_transfer.data.images import Picture
 from bayes_transfer.experiments import trust
 from bayes_transfer.experiments.records import table
 from bayes_transfer.experiments.study import Study
-from bayes_transfer.fitters.by_chains import ChainFitter
+from bayes_transfer.methods.full_network import FullNetwork
 
 NOTEBOOK = Path(__file__).resolve().parents[1] / "nbs" / "04_classification.ipynb"
 
@@ -51,7 +51,7 @@ def test_no_test_image_reaches_training_tuning_or_the_prior(
 
 def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, monkeypatch):
     first = study(photos, small_timm, tmp_path, methods="l2sp").compare()
-    monkeypatch.setattr(ChainFitter, "fit", lambda *_: 1 / 0)
+    monkeypatch.setattr(FullNetwork, "fit", lambda *_: 1 / 0)
     again = study(photos, small_timm, tmp_path / "elsewhere", methods="l2sp")
     assert table(again.compare()).equals(table(first))
     for change in (

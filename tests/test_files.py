@@ -14,12 +14,12 @@ from helpers import TinyNet, colour_images, head_examples, stripes, unpacked
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
-from bayes_transfer.storage import files
+from bayes_transfer.utils import files
 
 WRITER = """
 import sys
 from pathlib import Path
-from bayes_transfer.storage.files import atomic
+from bayes_transfer.utils.files import atomic
 with atomic(Path(sys.argv[1], "slow.bin")) as temporary:
     temporary.write_text("half")
     temporary.with_name(".tmp1234").touch()  # safetensors has a temporary file of its own
@@ -131,6 +131,6 @@ def test_a_default_model_of_format_3_and_a_heads_prior_of_format_1(task, stored,
     found = model.predict(colour_images(2, 2)[0]).to_frame()
     for name, values in table.items():
         assert found[name].tolist() == pytest.approx(values, rel=0.02, abs=1e-3)
-    assert prior.fingerprint == fingerprint == model._fit.stock.prior.fingerprint
+    assert prior.fingerprint == fingerprint == model._state.cache.prior.fingerprint
     updated = model.update(head_examples(tmp_path)[task])
     assert updated.record["data"]["images"] == model.record["data"]["images"]

@@ -15,17 +15,17 @@ from PIL import Image
 from torch import nn
 
 import bayes_transfer as bt
-from bayes_transfer.basics import splits
 from bayes_transfer.data import named
 from bayes_transfer.data.images import Picture
+from bayes_transfer.methods.full_network import METHODS
+from bayes_transfer.methods.trainer import ImageTrainer
 from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
-from bayes_transfer.recipes.methods import METHODS
-from bayes_transfer.recipes.recipe import Recipe
 from bayes_transfer.rescale import Diverged
 from bayes_transfer.tasks.classes import CLASSES
-from bayes_transfer.training.chains import Chain, Point
-from bayes_transfer.training.problem import Problem
+from bayes_transfer.training.chains import Chain, Hyperparameters
+from bayes_transfer.training.settings import Recipe
+from bayes_transfer.utils import splits
 
 SOURCE = {"image_size": 16, "batch_size": 8, "cycles": 4, "cycle_steps": 3, "fisher_batches": 4}
 
@@ -45,7 +45,7 @@ def test_every_method_learns(method, photos, tiny, prior):
     tiny |= {"head": "new", "steps": 40, "lr": 0.02} if row.trains else {}
     with warnings.catch_warnings(action="ignore"):  # of settings that some methods ignore
         model = bt.fit(photos / "train", method=method, prior=given, chains=3, **tiny)
-    scores, samples = model.evaluate(photos / "test"), model._fit.predictor.samples
+    scores, samples = model.evaluate(photos / "test"), model._state.posterior.samples
     assert scores["error"] < 0.1 and scores["nll"] < 0.3
     assert len(samples) == (3 if row.many_chains else 1) * (2 if row.samples else 1)
     assert len(set(states(model))) == len(samples)
@@ -102,7 +102,7 @@ def test_saving_over_a_model_is_safe_and_damage_is_named(photos, tiny, tmp_path,
     first.save(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="disk full"):
         patch.setattr(
-            "bayes_transfer.models.folder.write_record",
+            "bayes_transfer.models.store.write_record",
             lambda *_: (_ for _ in ()).throw(OSError("disk full")),
         )
         second.save(tmp_path)
@@ -155,7 +155,7 @@ def test_classes_are_matched_by_name(photos, tiny, tmp_path):
 
 def test_averaging_equals_the_mean_softmax_and_decodes_once(photos, tiny, monkeypatch):
     model = bt.fit(photos / "train", batchnorm="train", mixed_precision=False, **tiny)
-    samples, images = model._fit.predictor.samples, colour_images(40, 5)[0]
+    samples, images = model._state.posterior.samples, colour_images(40, 5)[0]
     assert len({sample.backbone.bn.running_mean.sum().item() for sample in samples}) == 4
     pictures = named.open_images(images).pictures
     pixels = torch.from_numpy(np.stack([p.centre(16, 1.0) for p in pictures])).permute(0, 3, 1, 2)
@@ -190,9 +190,9 @@ def test_the_head_keeps_every_class_when_n_is_smaller(photos, tiny):
 @pytest.fixture
 def runs(monkeypatch):
     """The names of the images that each chain trains on."""
-    seen, real = [], Problem.batches
+    seen, real = [], ImageTrainer.batches
     monkeypatch.setattr(
-        Problem,
+        ImageTrainer,
         "batches",
         lambda self, rows, key: (
             seen.append(set(self.data.subset(rows).names)) or real(self, rows, key)
@@ -257,13 +257,15 @@ def test_unreadable_files_are_all_listed(tiny, tmp_path):
 def problem_for(photos, net, **changes):
     recipe = replace(Recipe(image_size=16, steps=10, batch_size=4, head="new"), **changes)
     images = named.open_images(photos / "train")
-    return Problem(CLASSES, images, open_backbone(net), recipe, hardware.choose("cpu"), 0)
+    return ImageTrainer(CLASSES, images, open_backbone(net), recipe, hardware.choose("cpu"), 0)
 
 
 def test_filters_of_dead_channels_are_held_under_noise(photos):
     net = TinyNet()
     net.bn.running_var[2], net.conv.weight.data[2] = 1e-45, 0
-    chain = Chain(problem_for(photos, net), np.arange(24), Point(0.01, 1e-3, None, "sghmc", 0.1))
+    chain = Chain(
+        problem_for(photos, net), np.arange(24), Hyperparameters(0.01, 1e-3, None, "sghmc", 0.1)
+    )
     list(chain.steps())
     moved = (chain.net.backbone.conv.weight != net.conv.weight).flatten(1).any(1)
     assert moved.tolist() == [i != 2 for i in range(8)]
@@ -309,7 +311,7 @@ def test_subsets_are_seeded_nested_and_even():
 def test_a_chain_follows_its_schedule_and_each_group_has_its_prior(photos):
     problem = problem_for(photos, TinyNet(), steps=8, samples=2, head_lr_factor=5.0)
     problem.head_precision = 6.0
-    chain = Chain(problem, np.arange(12), Point(0.01, 1e-3, None, "sghmc", 0.1))
+    chain = Chain(problem, np.arange(12), Hyperparameters(0.01, 1e-3, None, "sghmc", 0.1))
     body, head = chain.optimizer.param_groups
     assert (body["weight_decay"], head["weight_decay"], body["num_data"]) == (1e-3, 0.5, 12)
     seen = [(body["lr"], head["lr"], body["temperature"]) for _ in chain.steps()]

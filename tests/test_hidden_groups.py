@@ -44,7 +44,7 @@ def test_there_are_two_estimates_in_the_log_the_record_and_the_report(model, tmp
     model.update((IMAGES[:1], LABELS[:1]))
     page = model.report((NEW_IMAGES[:20], NEW_LABELS[:20]), tmp_path / "r.html").read_text()
     for text in (capsys.readouterr().err, page):
-        assert "or more images like these" in text and "or new objects or scenes" in text
+        assert "or more images like these" in text and "new objects or scenes" in text
 
 
 def test_the_clusters_are_the_objects_and_can_be_named_as_groups(model, files):
@@ -86,7 +86,7 @@ def test_tags_that_only_an_object_has_are_not_foreseen_for_new_ones():
 
 
 def test_frames_of_one_scene_are_held_out_together_for_masks(small_timm, tmp_path, monkeypatch):
-    monkeypatch.setattr("bayes_transfer.fitters.by_pixels.STEPS", 20)
+    monkeypatch.setattr("bayes_transfer.methods.pixel_layer.STEPS", 20)
     rng = np.random.default_rng(0)
     for scene in range(5):
         look = rng.uniform(40, 200, 3) + 30 * scenes.smooth(rng)
@@ -129,9 +129,8 @@ def test_no_set_is_empty_or_smaller_than_an_unfamiliar_images_probabilities(foun
         assert sum(probs[found.classes.index(name)] for name in each) >= asked - 1e-6
 
 
-def test_a_small_fine_tuned_model_is_calibrated(monkeypatch):
-    monkeypatch.setattr("bayes_transfer.default.adapting.wins", lambda *_: True)
-    model = fit(independent(30, 0), steps=8)
+def test_a_small_fine_tuned_model_is_calibrated():
+    model = fit(independent(30, 0), method="finetune", steps=8)
     assert model.record["chosen"]["sampling"] == "kept"
     assert model.record["chosen"]["estimates"]["model"]["images"] >= 10
     assert coverage(model, *independent(150, 1)) > 0.75

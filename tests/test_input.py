@@ -18,12 +18,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import bayes_transfer as bt
-from bayes_transfer.basics import splits
 from bayes_transfer.data import augment, dataset
 from bayes_transfer.data.images import Picture
 from bayes_transfer.data.loader import Draw
 from bayes_transfer.data.named import has_validation, open_images
-from bayes_transfer.recipes.recipe import Recipe, augmentation
+from bayes_transfer.training.settings import Recipe, augmentation
+from bayes_transfer.utils import splits
 
 FILES = ["a 1.png", "b/é.png", "b/猫.PNG", "d.png"]
 LABELS = ["NA", "007", "größe, alt", "NA"]

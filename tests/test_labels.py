@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from scenes import COLOURS, TAGS, fit, folders, greys, independent, load, put, striped, table
 from torch.nn import functional as F
 
+from bayes_transfer.bayes.likelihoods import BERNOULLI
 from bayes_transfer.cli import main
 from bayes_transfer.data.options import ReadOptions
-from bayes_transfer.inference.likelihoods import BERNOULLI
-from bayes_transfer.tasks.examples import TASKS
+from bayes_transfer.models.state import TASKS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:A full refit")
 NAN = float("nan")

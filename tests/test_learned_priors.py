@@ -14,8 +14,8 @@ from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer.networks.backbones import open_backbone
-from bayes_transfer.source import simclr
-from bayes_transfer.storage.files import read_tensors
+from bayes_transfer.source import objectives
+from bayes_transfer.utils.files import read_tensors
 
 QUICK = {
     "image_size": 32,
@@ -48,7 +48,7 @@ def test_a_failed_write_leaves_the_old_file(prior, tmp_path, monkeypatch):
         raise OSError("disk full")
 
     prior.save(tmp_path / "p.safetensors")
-    monkeypatch.setattr("bayes_transfer.storage.files.save_file", fail)
+    monkeypatch.setattr("bayes_transfer.utils.files.save_file", fail)
     with pytest.raises(OSError, match="disk full"):
         prior.rescale(2.0).save(tmp_path / "p.safetensors")
     assert [bt.load_prior(path).fingerprint for path in tmp_path.iterdir()] == [prior.fingerprint]
@@ -155,7 +155,7 @@ def test_nt_xent_against_its_definition():
     z = torch.randn(6, 4, dtype=torch.float64)
     s = [[math.exp(torch.cosine_similarity(a, b, 0) / 0.5) for b in z] for a in z]
     wanted = sum(-math.log(s[i][(i + 3) % 6] / (sum(s[i]) - s[i][i])) for i in range(6)) / 6
-    assert simclr.nt_xent(z, 0.5).item() == pytest.approx(wanted, rel=1e-5)
+    assert objectives.nt_xent(z, 0.5).item() == pytest.approx(wanted, rel=1e-5)
 
 
 @pytest.mark.parametrize("layout", ["module", "lightning", "fc", "sequential", "bare"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import SOURCE, TinyNet
 from scipy import stats
+from victim import counting
 
 from bayes_transfer.data import named
 from bayes_transfer.experiments import estimate, jobs, planted
@@ -40,7 +41,7 @@ def test_seeds_share_the_first_ones_search_and_the_controls_are_drawn(
     trained, real = [], chains.Chains._train
 
     def train(self, name, chain):
-        trained.append((self.problem.seed, len(chain.batches.data), chain.schedule.steps))
+        trained.append((self.trainer.seed, len(chain.batches.data), chain.schedule.steps))
         return real(self, name, chain)
 
     monkeypatch.setattr(chains.Chains, "_train", train)
@@ -63,7 +64,7 @@ def test_seeds_share_the_first_ones_search_and_the_controls_are_drawn(
 
 
 def test_a_detectable_difference_is_found_four_times_in_five():
-    least = claims.detectable(claims.Gap(0, 1 / 3**0.5, 0, 3))
+    least = claims.detectable(claims.PairedDifference(0, 1 / 3**0.5, 0, 3))
     draws = np.random.default_rng(0).normal(least, 1, (20_000, 3))
     assert (stats.ttest_1samp(draws, 0, axis=1).pvalue < 0.05).mean() == pytest.approx(
         0.8, abs=0.01
@@ -85,8 +86,18 @@ def test_a_day_covers_the_papers_tables_in_about_a_day(tmp_path, monkeypatch):
         assert {(arm, r.dataset, r.n, r.method) for r in paper(number).itertuples()} <= planned
     kinds = [{(j.experiment, j.arm, j["dataset"]) for j in each} for each in (day, whole)]
     monkeypatch.setattr(estimate, "_trial", h100)
-    print(estimate.dry_run(day).to_string(), estimate.dry_run(whole).to_string())
     assert kinds[0] == kinds[1] and 18 < estimate.dry_run(day).loc["total", "hours"] < 24
+
+
+def test_the_estimated_hours_are_those_of_the_steps_that_are_really_taken(
+    photos, small_timm, tmp_path, monkeypatch
+):
+    options = {"n": 12, "seeds": 0, "methods": "sgd_init,sgd_ensemble", "backbone": small_timm}
+    plan = Plan("long", tmp_path, str(photos), settings=TINY, experiments="methods", **options)
+    monkeypatch.setattr(estimate, "_trial", lambda *_: estimate.Cost(3600, 0))  # an hour a step
+    with counting() as batches:
+        assert not Campaign(plan.jobs(), tmp_path).run(jobs.InProcess())
+    assert estimate.dry_run(plan.jobs()).loc["total", "hours"] == len(batches) > 4
 
 
 def test_the_committed_long_records_are_found(samples, tmp_path, monkeypatch):

@@ -18,12 +18,11 @@ from bayes_transfer.cli import main
 from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.data.masks import IGNORED, check_masks
 from bayes_transfer.data.named import open_images
-from bayes_transfer.default.pixel_posterior import Standard
-from bayes_transfer.fitters import by_pixels
-from bayes_transfer.inference import pixel_head
+from bayes_transfer.methods import pixel_head, pixel_layer, pixel_selection, tiles
+from bayes_transfer.methods.pixel_layer import Standardiser
+from bayes_transfer.methods.tiles import tile_predictions
 from bayes_transfer.networks import deeplab
-from bayes_transfer.networks.mask_maps import pieces
-from bayes_transfer.tasks.masks import PixelScores
+from bayes_transfer.tasks.masks import MaskScores
 
 TINTS = np.array([[40, 40, 40], [190, 40, 40], [40, 190, 40], [40, 40, 190]])
 
@@ -32,8 +31,8 @@ TINTS = np.array([[40, 40, 40], [190, 40, 40], [40, 190, 40], [40, 40, 190]])
 def small_heads(monkeypatch):
     monkeypatch.setattr(pixel_head, "HIDDEN", 24)
     monkeypatch.setattr(pixel_head, "BATCH", 128)
-    monkeypatch.setattr(by_pixels, "STEPS", 120)
-    monkeypatch.setattr(by_pixels, "AN_IMAGE", 600)
+    monkeypatch.setattr(pixel_layer, "STEPS", 120)
+    monkeypatch.setattr(pixel_layer, "AN_IMAGE", 600)
 
 
 def scene(seed, shape=(64, 80), kinds=(1, 2), side=18):
@@ -98,7 +97,7 @@ def test_the_default_is_fitted_saved_reported_and_written_out(tmp_path, test, ca
 
 def test_the_streamed_auroc_is_scikit_learns():
     torch.manual_seed(0)
-    probs, scores = (3 * torch.randn(3, 40, 50)).softmax(0), PixelScores(3)
+    probs, scores = (3 * torch.randn(3, 40, 50)).softmax(0), MaskScores(3)
     truth = torch.multinomial(probs.flatten(1).T, 1).view(40, 50)
     scores.add(probs, truth.byte().numpy())
     wanted = metrics.roc_auc_score(
@@ -117,12 +116,12 @@ def test_scribbles_are_masks(tmp_path, test):
 
 
 def test_small_things_in_a_large_photo_survive_and_tiles_leave_no_seam(tmp_path, monkeypatch):
-    monkeypatch.setattr(by_pixels, "AN_IMAGE", 3000)
+    monkeypatch.setattr(pixel_layer, "AN_IMAGE", 3000)
     large = {"shape": (900, 1200), "kinds": [1] * 6, "side": 8}
     model, (image, mask) = fit(write(tmp_path, range(3), **large)), scene(9, **large)
     (found,) = model.predict(image).masks
     assert metrics.jaccard_score(mask.ravel(), found.ravel()) > 0.5
-    monkeypatch.setattr(deeplab, "TILE", 2000)
+    monkeypatch.setattr(tiles, "TILE", 2000)
     assert (model.predict(image).masks[0] != found).sum() < 0.1 * mask.sum()
 
 
@@ -166,7 +165,7 @@ def test_a_segmenters_prior_remembers_what_new_scribbles_lack(tmp_path, test):
 
 
 def test_the_size_is_chosen_within_the_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(by_pixels, "SIZES", (32, 64, 128))
+    monkeypatch.setattr(pixel_selection, "SIZES", (32, 64, 128))
     options = {
         "task": "segmentation",
         "backbone": timm.create_model("test_resnet"),
@@ -190,7 +189,7 @@ def test_a_setting_of_the_sampler_still_asks_for_deeplab(tmp_path, resnet18):
         image_size=32,
         chains=1,
     )
-    assert isinstance(model._fit.predictor.samples[0], deeplab.DeepLab)
+    assert isinstance(model._state.posterior.samples[0], deeplab.DeepLab)
 
 
 SQUARES = {"leaf": (1, 1, 9, 7), "spot": (3, 3, 5, 5)}  # left, top, right, bottom
@@ -295,12 +294,12 @@ def test_coco_splits_are_matched_by_name_and_faults_are_named(tmp_path):
 
 
 def test_whole_masks_are_what_the_head_gives_at_each_pixel(tmp_path):
-    predictor = fit(write(tmp_path, range(3)), image_size=160)._fit.predictor
-    net, image, cpu = predictor.samples[0], scene(9)[0], predictor.hardware
+    posterior = fit(write(tmp_path, range(3)), image_size=160)._state.posterior
+    net, image, cpu = posterior.samples[0], scene(9)[0], posterior.hardware
     y, x = torch.arange(64 * 80) // 80, torch.arange(64 * 80) % 80
     points = torch.stack([(x + 0.5) / 80, (y + 0.5) / 64], 1)
-    rows = net.rows(net.scene(Image.fromarray(image), cpu), points, cpu)
-    logits = pixel_head.Head(net.hidden, net.output)(Standard(net.centre, net.scale)(rows))
-    wanted = ((logits + net.offset) / predictor.calibration.softmax_temperature).softmax(1)
-    (piece,) = pieces(predictor, open_images(image).pictures)
+    rows = net.rows(net.feature_maps(Image.fromarray(image), cpu), points, cpu)
+    logits = pixel_head.PixelHead(net.hidden, net.output)(Standardiser(net.centre, net.scale)(rows))
+    wanted = ((logits + net.offset) / posterior.calibration.softmax_temperature).softmax(1)
+    (piece,) = tile_predictions(posterior, open_images(image).pictures)
     torch.testing.assert_close(piece.probs.flatten(1).T, wanted, atol=0.01, rtol=0)

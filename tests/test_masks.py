@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter
 
 from bayes_transfer.data.mask_sets import has_validation, locate_images, open_masks
-from bayes_transfer.data.masks import IGNORED, MaskFile, Reading, check_masks
+from bayes_transfer.data.masks import IGNORED, LabelMap, MaskFile, check_masks
 
 GREYS = np.uint8([0, 128, 255])
 PAINTS = np.uint8([[0, 0, 0], [250, 50, 83], [36, 179, 83]])
@@ -36,7 +36,7 @@ def read(root, **options):
     """The classes, and the masks as a saved model would read them."""
     images = open_masks(root, "train", **options)
     check_masks(images)
-    stored = Reading.restored(images.classes, json.loads(json.dumps(images.reading.stored())))
+    stored = LabelMap.restored(images.classes, json.loads(json.dumps(images.reading.stored())))
     return images.classes, np.stack([MaskFile(m.path, stored).open() for m in images.masks])
 
 
@@ -272,7 +272,7 @@ def test_splits_in_any_spelling(tmp_path, layout, splits):
 
 def test_a_reading_stored_before_alpha_and_blur_were_read(tmp_path):
     path = tmp_path / "mask.png"
-    old = Reading.restored("ab", {"table": [[0, 0], [128, 1], [255, IGNORED]], "by_colour": False})
+    old = LabelMap.restored("ab", {"table": [[0, 0], [128, 1], [255, IGNORED]], "by_colour": False})
     Image.fromarray(np.uint8([[[0, 255], [128, 0], [255, 9]]])).save(path)
     assert MaskFile(path, old).open().tolist() == [[0, 1, IGNORED]]
     Image.fromarray(np.uint8([[0, 127]])).save(path)

@@ -20,13 +20,12 @@ from scipy.special import log_softmax
 from torch import nn
 
 import bayes_transfer as bt
+from bayes_transfer.bayes.calibration import Calibration
+from bayes_transfer.bayes.likelihoods import SOFTMAX
 from bayes_transfer.cli import main
 from bayes_transfer.data.named import open_images
-from bayes_transfer.inference.calibration import Calibration
-from bayes_transfer.inference.handed_on import fit_under
-from bayes_transfer.inference.laplace import Laplace
-from bayes_transfer.inference.likelihoods import SOFTMAX
-from bayes_transfer.models import folder
+from bayes_transfer.head_posterior import Laplace, fit_under_prior
+from bayes_transfer.models import store
 from bayes_transfer.models.predictions import Predictions
 
 pytestmark = pytest.mark.filterwarnings("ignore:A full refit")
@@ -121,18 +120,18 @@ def test_copies_and_groups_stay_together_across_updates():
         )
 
     model = fit(frame(0, 60), groups="writer").update(frame(60, 80))
-    assert len(set(model._fit.stock.groups)) == 6
+    assert len(set(model._state.cache.groups)) == 6
     pixels, labels = independent(60, 0)  # digits have clusters of their own, by writer
     brighter = [np.minimum(each, 250) + 5 for each in pixels[:20]]
-    stock = fit((pixels, labels)).update((brighter, labels[:20]))._fit.stock
-    assert np.array_equal(stock.groups[60:], stock.groups[:20]) and len(set(stock.copies)) == 60
+    cache = fit((pixels, labels)).update((brighter, labels[:20]))._state.cache
+    assert np.array_equal(cache.groups[60:], cache.groups[:20]) and len(set(cache.copies)) == 60
     with pytest.warns(UserWarning, match="fitted with groups"):
         model.update(digits(80, 90))
 
 
 def test_a_failed_update_leaves_the_saved_model_whole(model, tmp_path, monkeypatch):
     model.save(tmp_path)
-    monkeypatch.setattr(folder, "write_record", lambda *_: 1 / 0)
+    monkeypatch.setattr(store, "write_record", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model.update(digits(300, 320), out=tmp_path)
     with pytest.raises(ValueError, match="has no labels"):
@@ -176,7 +175,7 @@ def test_a_head_under_a_prior_is_the_mode_that_scipy_finds():
 
     wanted = minimize(loss, np.zeros(183), jac=True, tol=1e-10).x.reshape(3, 61)
     np.testing.assert_allclose(
-        fit_under(prior, x, labels, [], SOFTMAX).weights[-1], wanted, atol=0.02
+        fit_under_prior(prior, x, labels, [], SOFTMAX).weights[-1], wanted, atol=0.02
     )
 
 
@@ -233,7 +232,7 @@ def test_a_prior_that_cannot_apply_is_refused(model, tmp_path):
 
 def test_a_sampled_model_hands_on_a_gaussian_over_its_backbone(photos, tiny):
     model = bt.fit(photos / "train", inference="sghmc", temperature=1.0, scale=1e-2, **tiny)
-    weights = torch.stack([s.backbone.conv.weight for s in model._fit.predictor.samples])
+    weights = torch.stack([s.backbone.conv.weight for s in model._state.posterior.samples])
     torch.testing.assert_close((prior := model.prior()).mean["conv.weight"], weights.mean(0))
     torch.testing.assert_close(prior.variance["conv.weight"], weights.var(0, correction=0) / 2)
     assert (

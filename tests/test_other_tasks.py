@@ -15,12 +15,12 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch import nn
 
 import bayes_transfer as bt
-from bayes_transfer.basics.splits import folds
+from bayes_transfer.bayes.likelihoods import BERNOULLI, GAUSSIAN
 from bayes_transfer.cli import main
-from bayes_transfer.inference.heads import fit_heads
-from bayes_transfer.inference.likelihoods import BERNOULLI, GAUSSIAN
+from bayes_transfer.linear_head import fit_heads
 from bayes_transfer.tasks.numbers import NUMBERS
 from bayes_transfer.tasks.tags import TAGS
+from bayes_transfer.utils.splits import folds
 
 NAMES = np.array(["blue sky", "green", "red"])
 
@@ -164,7 +164,7 @@ def test_a_tagger_is_calibrated_scored_updated_and_handed_on(tmp_path):
 def test_a_regressor_chooses_its_views_and_its_intervals_cover_and_widen():
     model, (images, numbers) = fit(dots(200, 0), "regression"), dots(800, 1)
     found, scores = model.predict(images), model.evaluate((images, numbers))
-    assert not any(view.crop for view in model._fit.stock.views)
+    assert not any(view.crop for view in model._state.cache.augmentations)
     assert scores["mae"] == pytest.approx(
         metrics.mean_absolute_error(numbers, found.values), rel=1e-4
     )
@@ -182,7 +182,7 @@ def test_a_regressor_chooses_its_views_and_its_intervals_cover_and_widen():
     assert fit(dots(10, 3), "regression", prior=model).evaluate((images, numbers))["mae"] < 1.2
 
 
-@pytest.mark.parametrize("asked", [{"inference": "sghmc"}, {"method": "l2sp"}, {"steps": 9}])
+@pytest.mark.parametrize("asked", [{"inference": "sghmc"}, {"method": "l2sp"}, {"chains": 2}])
 def test_the_papers_samplers_say_that_they_are_not_for_numbers(asked):
     with pytest.raises(ValueError, match="for classes and masks, not regression"):
         fit(dots(9, 0), "regression", **asked)

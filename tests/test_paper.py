@@ -22,11 +22,11 @@ from bayes_transfer.experiments import estimate, jobs
 from bayes_transfer.experiments.campaign import Campaign
 from bayes_transfer.experiments.plan import Plan
 from bayes_transfer.experiments.presets import get_preset
-from bayes_transfer.fitters.by_chains import ChainFitter
+from bayes_transfer.methods.full_network import FullNetwork
 from bayes_transfer.reports import claims
 from bayes_transfer.reports.paper import Paper
-from bayes_transfer.storage.work import locked
-from bayes_transfer.training import chains, stages
+from bayes_transfer.training import chains, search
+from bayes_transfer.utils.checkpoints import locked
 
 SCORES = ["dataset", "method", "n", "seed", "error", "nll", "ece", "run"]
 
@@ -85,10 +85,10 @@ def test_the_paper_plan_covers_every_cell_of_the_papers_error_tables(tmp_path):
 
 def test_shards_cover_every_job_once(tmp_path):
     everything = Plan("small", tmp_path).jobs()
-    shares = [job for i in range(1, 17) for job in jobs.share_of(everything, f"{i}/16")]
+    shares = [job for i in range(1, 17) for job in jobs.shard_of(everything, f"{i}/16")]
     assert sorted(map(str, shares)) == sorted(map(str, everything))
     with pytest.raises(ValueError, match="1/16 to 16/16"):
-        jobs.share_of(everything, "0/16")
+        jobs.shard_of(everything, "0/16")
 
 
 @pytest.fixture
@@ -129,11 +129,11 @@ def afresh(plan, monkeypatch):
 def test_methods_share_chains_and_the_dry_run_counts_them(plan, monkeypatch):
     grids = " lr=0.001,0.003 weight_decay=1e-4,1e-3,1e-2 temperature=1e-6,1e-4"
     plan = replace(plan, seeds=0, methods="all", settings=SETTINGS + grids)
-    trained, real, search = [], chains.Chains._train, stages.grid_search
+    trained, real, grid_search = [], chains.Chains._train, search.grid_search
     monkeypatch.setattr(
         chains.Chains, "_train", lambda s, name, *a: trained.append(name) or real(s, name, *a)
     )
-    monkeypatch.setattr(stages, "grid_search", lambda score, grid, extend: search(score, grid))
+    monkeypatch.setattr(search, "grid_search", lambda score, grid, extend: grid_search(score, grid))
     results, failed = carry_out(plan)
     assert not failed and len(results) == 11 and len(trained) == len(set(trained))
     assert estimate.dry_run(plan.jobs()).loc["total", "training runs"] == len(trained)
@@ -145,9 +145,9 @@ def test_methods_share_chains_and_the_dry_run_counts_them(plan, monkeypatch):
 
 
 def test_a_failed_run_is_recorded_and_the_rest_go_on(plan, monkeypatch):
-    real = ChainFitter.fit
+    real = FullNetwork.fit
     with monkeypatch.context() as patch:
-        patch.setattr(ChainFitter, "fit", lambda s: real(s) if s.approach.method.samples else 1 / 0)
+        patch.setattr(FullNetwork, "fit", lambda s, *a: real(s, *a) if s.samples else 1 / 0)
         results, failed = carry_out(plan)
     errors = [json.loads(path.read_text())["error"] for path in plan.out.glob("failures/*")]
     assert len(failed) == len(errors) == 2 and "ZeroDivisionError" in errors[0]

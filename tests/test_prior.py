@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributions import MultivariateNormal
 
 import bayes_transfer as bt
-from bayes_transfer.gaussian.base import as_blocks
+from bayes_transfer.bayes.blocks import as_blocks
 
 SHAPES = {"a.weight": (3, 4), "a.bias": (3,), "b.weight": (2, 2, 2)}
 

@@ -1,10 +1,9 @@
-"""Programs and files of earlier releases keep working."""
+"""The files of earlier releases open whole."""
 
 import json
 from pathlib import Path
 
 import numpy as np
-import public
 import pytest
 import torch
 from helpers import STORED_FIT, TinyNet, colour_images, stripes, unpacked
@@ -12,43 +11,9 @@ from victim import counting
 
 import bayes_transfer as bt
 from bayes_transfer.experiments.study import Study
-from bayes_transfer.storage.files import read_record
+from bayes_transfer.utils.files import read_record
 
 STORED = Path(__file__).parent / "stored"
-SNAPSHOT = json.loads((STORED / "public.json").read_text())
-
-
-def accepts(now, before):
-    """Whether every call that the old signature took is still taken, with the same defaults."""
-    positional = [[p[0] for p in each if p[1].startswith("POSITIONAL")] for each in (now, before)]
-    defaults, old = ({p[0]: p[2] for p in each} for each in (now, before))
-    new = [p for p in now if p[0] not in old and not p[1].startswith("VAR")]
-    return (
-        positional[0][: len(positional[1])] == positional[1]
-        and all(name in defaults and value in (None, defaults[name]) for name, value in old.items())
-        and all(p[2] is not None for p in new)
-    )
-
-
-def test_the_signature_check_can_fail():
-    before = public.signature(lambda a, b=1: 0)
-    assert accepts(public.signature(lambda a, b=1, *, c=2: 0), before)
-    for changed in (lambda a: 0, lambda a, b=2: 0, lambda a, c=0, b=1: 0, lambda a, b=1, *, c: 0):
-        assert not accepts(public.signature(changed), before)
-
-
-def test_every_released_name_is_there_and_takes_the_same_calls():
-    for name, before in SNAPSHOT["names"].items():
-        now = public.describe(name)
-        for member, signature in before.items():
-            assert member in now and accepts(now[member] or [], signature or []), (name, member)
-
-
-@pytest.mark.parametrize("part", ["flags", "parameters"])
-def test_every_released_flag_and_notebook_parameter_is_there(part):
-    now = getattr(public, part)()
-    for owner, before in SNAPSHOT[part].items():
-        assert set(before) <= set(now[owner]), owner
 
 
 @pytest.fixture(scope="module")

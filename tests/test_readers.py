@@ -20,8 +20,8 @@ import bayes_transfer as bt
 from bayes_transfer.data.images import Picture
 from bayes_transfer.data.named import has_validation, open_images
 from bayes_transfer.data.options import ReadOptions
+from bayes_transfer.methods.reading import DataOptions
 from bayes_transfer.tasks.classes import CLASSES
-from bayes_transfer.tasks.examples import Intake
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 WANTED = [(0, "cat"), (1, "dog"), (2, "cat"), (3, "dog")]
@@ -124,7 +124,7 @@ def test_an_exported_table_is_read_without_a_word(tmp_path, files, table, text, 
 )
 def test_split_folders_under_other_names(tmp_path, train, val):
     write(tmp_path, four(train + "/{y}/{i}.png") + f" {val}/dog/a.png")
-    examples = Intake().read(CLASSES, tmp_path, 0)
+    examples = DataOptions().read(CLASSES, tmp_path, 0)
     assert pairs(examples.train) == WANTED and pairs(examples.val) == [(4, "dog")]
 
 
@@ -152,7 +152,7 @@ def test_lists_of_folders(tmp_path):
 def test_a_table_that_agrees_with_the_folders_changes_nothing_but_gives_groups(tmp_path):
     before = open_images(write(tmp_path, four("{y}/{i}.png")), "train").fingerprint
     write(tmp_path, "", {"metadata.csv": rows("file,label,patient", "{i}.png,{dog},p{half}")})
-    examples = Intake(groups="Patient").read(CLASSES, tmp_path, 0)
+    examples = DataOptions(groups="Patient").read(CLASSES, tmp_path, 0)
     assert examples.train.fingerprint == before and examples.groups.tolist() == [0, 1, 0, 1]
 
 
@@ -189,7 +189,7 @@ def test_a_table_among_images_gives_splits_and_names_what_it_lacks(tmp_path):
 def test_a_table_that_would_be_misread_is_refused(tmp_path, text, message):
     write(tmp_path, four("{i}.png") + " a/9.png b/9.png", {"t.csv": text})
     with pytest.raises(ValueError, match=message):
-        Intake().read(CLASSES, tmp_path / "t.csv", 0)
+        DataOptions().read(CLASSES, tmp_path / "t.csv", 0)
 
 
 @pytest.mark.parametrize(
@@ -349,13 +349,13 @@ def test_a_model_remembers_columns_and_encoding_and_says_what_it_read(tmp_path, 
 def test_options_that_do_not_fit_the_data(tmp_path, data, options, message):
     write(tmp_path, four("{y}/{i}.png"), {"t.csv": rows("file,label,id", "{i}.png,{y},{i}")[:-1]})
     with pytest.raises(ValueError, match=message):
-        Intake(**options).read(CLASSES, tmp_path / data, 0)
+        bt.fit(tmp_path / data, **options)
 
 
 def test_heavy_imbalance_is_noted():
     data = np.zeros((50, 5, 5), np.uint8), ["well"] * 46 + ["ill"] * 4
     with pytest.warns(UserWarning, match="error of 8.0%, and a balanced error of 50.0%"):
-        assert len(Intake().read(CLASSES, data, 0).validation(0.2, 0).notes) == 1
+        assert len(DataOptions().read(CLASSES, data, 0).validation(0.2, 0).notes) == 1
 
 
 GREY = np.arange(0, 240, 5, dtype=np.uint8).reshape(6, 8)
@@ -416,7 +416,7 @@ def test_without_its_library_a_file_is_named_and_not_skipped(
     (write(tmp_path, four("{y}/{i}.png")) / "cat" / name).write_bytes(content)
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ValueError, match=f"^Cannot read .*{name}: .*pip install {module[:6]}"):
-        Intake(skip_unreadable=True).read(CLASSES, tmp_path, 0)
+        DataOptions(skip_unreadable=True).read(CLASSES, tmp_path, 0)
 
 
 def test_a_format_that_is_not_read_is_named(tmp_path):

@@ -129,7 +129,7 @@ def test_nor_does_a_report_in_python(root):
 
 
 def test_masks_are_not_written_over_the_users_files(small_timm, tmp_path, monkeypatch):
-    monkeypatch.setattr("bayes_transfer.fitters.by_pixels.STEPS", 5)
+    monkeypatch.setattr("bayes_transfer.methods.pixel_layer.STEPS", 5)
     data, model = discs(tmp_path / "d"), tmp_path / "m"
     bt.fit(data, task="segmentation", backbone=small_timm, image_size=32, out=model)
     (data / "classes.txt").write_text("0 background\n1 disc\n")

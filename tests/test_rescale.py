@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributions import MultivariateNormal, kl_divergence
 
 import bayes_transfer as bt
-from bayes_transfer.inference import evidence
-from bayes_transfer.inference.fisher import diagonal_fisher
+from bayes_transfer import rescale
+from bayes_transfer.bayes.fisher import diagonal_fisher
 from bayes_transfer.rescale import Diverged, grid_search
 
 
@@ -65,7 +65,7 @@ def test_the_evidence_is_exact_for_a_linear_gaussian_model(scale):
     prior = model.prior.rescale(scale, layers={"b.weight": 3.0})
     weights = model.map(prior)
     fit = torch.distributions.Normal(model.x @ flat(weights), 1).log_prob(model.y).sum().item()
-    penalty = float(prior.distances(weights).sum()) + evidence.occam(prior, model.curvature)[0]
+    penalty = float(prior.distances(weights).sum()) + rescale.occam(prior, model.curvature)[0]
     assert fit - penalty / 2 == pytest.approx(model.exact(prior))
 
 
@@ -74,7 +74,7 @@ def test_the_updates_end_at_the_exact_evidences_maximum(per_layer):
     model = LinearGaussian()
     prior = model.prior
     for _ in range(100):
-        prior = evidence.evidence_step(prior, model.map(prior), model.curvature, per_layer)
+        prior = rescale.evidence_step(prior, model.map(prior), model.curvature, per_layer)
     for names in (["a.weight", "a.bias"], ["b.weight"]) if per_layer else (list(prior.blocks),):
         for change in (0.98, 1.02):
             assert model.exact(prior.rescale(layers=dict.fromkeys(names, change))) < model.exact(
@@ -91,7 +91,7 @@ def test_the_elbo_scale_minimises_the_kl_divergence():
         return kl_divergence(q, MultivariateNormal(flat(prior.mean), scale * dense(prior))).item()
 
     best = minimize_scalar(kl, bounds=(0.01, 10), method="bounded").x
-    assert evidence.elbo_scale(prior, weights, tau) == pytest.approx(best, rel=0.01)
+    assert rescale.elbo_scale(prior, weights, tau) == pytest.approx(best, rel=0.01)
 
 
 def test_the_floor_does_not_decide_a_learned_scale(monkeypatch):
@@ -104,8 +104,8 @@ def test_the_floor_does_not_decide_a_learned_scale(monkeypatch):
             full.mean, {"w": full.variance["w"] * alive}, {"w": full.factor["w"] * alive}
         )
         weights, curvature = prior.sample(), {"w": torch.full((1000,), 1e6)}
-        stepped = evidence.evidence_step(prior, weights, curvature, per_layer=False)
-        found.append([evidence.elbo_scale(prior, weights, 0.1), stepped.mean_variance])
+        stepped = rescale.evidence_step(prior, weights, curvature, per_layer=False)
+        found.append([rescale.elbo_scale(prior, weights, 0.1), stepped.mean_variance])
     assert found[0] == pytest.approx(found[1], rel=0.01)
     assert found[2] == pytest.approx(found[1], rel=0.01)
 

@@ -11,13 +11,15 @@ from bayes_transfer.cli import main
 from bayes_transfer.data.augment import random_crop
 from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.data.masks import IGNORED, check_masks
-from bayes_transfer.networks import deeplab, hardware, predictor
+from bayes_transfer.methods import posterior, tiles
+from bayes_transfer.methods.trainer import ImageTrainer
+from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import open_backbone
-from bayes_transfer.recipes.recipe import Recipe
-from bayes_transfer.storage.files import data_root
-from bayes_transfer.tasks.masks import MASKS, PixelScores
-from bayes_transfer.training.chains import Chain, Point
-from bayes_transfer.training.problem import Problem
+from bayes_transfer.networks.network import Network, Spec
+from bayes_transfer.tasks.masks import MASKS, MaskScores
+from bayes_transfer.training.chains import Chain, Hyperparameters
+from bayes_transfer.training.settings import Recipe
+from bayes_transfer.utils.files import data_root
 
 
 def scene(i):
@@ -139,7 +141,7 @@ def test_streamed_scores_match_scikit_learn_with_absent_classes():
     torch.manual_seed(0)
     logits = torch.randn(5, 30, 20) - torch.tensor([0, 0, 0, 0, 50.0]).view(5, 1, 1)
     probs, mask = logits.softmax(0), np.random.default_rng(0).choice([0, 1, 2, IGNORED], (30, 20))
-    scores = PixelScores(5)  # class 3 is only predicted, and class 4 appears nowhere
+    scores = MaskScores(5)  # class 3 is only predicted, and class 4 appears nowhere
     for rows in (slice(7), slice(7, None)):
         scores.add(probs[:, rows], mask[rows].astype(np.uint8))
     truth, rows = mask[mask != IGNORED], probs.permute(1, 2, 0)[mask != IGNORED]
@@ -159,8 +161,8 @@ def test_streamed_scores_match_scikit_learn_with_absent_classes():
 def test_n_counts_images_and_the_loss_is_a_mean_over_labelled_pixels(tmp_path, resnet18):
     data = open_masks(write_stripes(tmp_path), "train")
     recipe, cpu = Recipe(image_size=64, batch_size=2), hardware.choose("cpu")
-    problem = Problem(MASKS, data, open_backbone(resnet18), recipe, cpu, 0)
-    chain = Chain(problem, np.arange(3), Point(0.01, 1e-4))
+    problem = ImageTrainer(MASKS, data, open_backbone(resnet18), recipe, cpu, 0)
+    chain = Chain(problem, np.arange(3), Hyperparameters(0.01, 1e-4))
     assert [group["num_data"] for group in chain.optimizer.param_groups] == [3, 3]
     (pixels, masks), net = next(chain.batches.load(range(1), cpu.device)), chain.net.eval()
     logs = net(pixels).log_softmax(1).permute(0, 2, 3, 1)[masks != IGNORED]
@@ -206,17 +208,17 @@ def test_fit_with_a_classification_prior_then_save_load_and_predict(tmp_path, re
 def test_tiles_join_without_seams(monkeypatch):
     from bayes_transfer.data.named import open_images
 
-    class Local(torch.nn.Conv2d):
-        def members(self, pixels):
-            return self(pixels / 255)[None]
+    class Local(Network):
+        def forward(self, pixels):
+            return self.head(pixels / 255)
 
-    net = Local(3, 4, 5, padding=2)
-    averaging = predictor.Predictor([net], hardware.choose("cpu", False))
+    net = Local(torch.nn.Identity(), torch.nn.Conv2d(3, 4, 5, padding=2), Spec("local", None))
+    averaging = posterior.Posterior([net], hardware.choose("cpu", False))
     image = np.random.default_rng(0).integers(0, 256, (70, 45, 3), dtype=np.uint8)
-    monkeypatch.setattr(deeplab, "TILE", 16)
-    monkeypatch.setattr(deeplab, "MARGIN", 2)
+    monkeypatch.setattr(tiles, "TILE", 16)
+    monkeypatch.setattr(tiles, "MARGIN", 2)
     joined = torch.zeros(4, 70, 45)
-    for tile, probs in deeplab.tile_probs(averaging, open_images(image).pictures):
+    for tile, probs in tiles.tile_probs(averaging, open_images(image).pictures):
         joined[:, *tile.place] += probs
     torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1) / 255).softmax(0))
 

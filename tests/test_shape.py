@@ -12,11 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import TinyNet, colour_images, states, write_stripes
+from helpers import colour_images, states, write_stripes
 
 import bayes_transfer as bt
 from bayes_transfer.data.named import open_images
-from bayes_transfer.fitters import by_heads
 
 HOT = {"inference": "sghmc", "temperature": 1.0, "scale": 1e-2}
 
@@ -59,8 +58,9 @@ def test_a_model_survives_pickling_copying_and_a_cleaned_temp_folder(
 
 def test_one_module_gives_the_calibrated_probabilities(photos, tiny):
     model = bt.fit(photos / "train", **HOT, **tiny).calibrate(photos / "held")
-    module, found = model._fit.predictor, model.predict(photos / "test")
-    (pixels,) = module.samples[0].views(open_images(photos / "test").pictures, model._fit.recipe)
+    module, found = model._state.posterior, model.predict(photos / "test")
+    pictures = open_images(photos / "test").pictures
+    (pixels,) = module.samples[0].batches(pictures, 16, model._state.recipe.test_crop)
     assert isinstance(module, torch.nn.Module) and isinstance(found, bt.Predictions)
     powers = module(pixels).uncalibrated ** (1 / module.calibration.softmax_temperature)
     np.testing.assert_allclose(found.probs, powers / powers.sum(1, keepdim=True), atol=1e-5)
@@ -87,20 +87,12 @@ def test_an_argument_that_would_be_ignored_gets_a_warning(asked, ignored, photos
     assert all(w.filename == __file__ for w in told)
 
 
-def test_fit_says_which_fitter_and_why_on_stderr(photos, tiny, capsys):
-    for asked, words in (({}, "Fitting heads"), ({"lr": 0.01}, "Running chains, as lr= asks")):
+def test_fit_says_what_it_read_and_chose_and_what_to_do_next(photos, tiny, capsys):
+    by_default = ["24 images", "Chose TinyNet at 16 px", "error", "Next, score it"]
+    for asked, words in (({}, by_default), ({"lr": 0.01}, ["by SGHMC, as lr= asks"])):
         bt.fit(photos / "train", **asked, **tiny)
         output, progress = capsys.readouterr()
-        assert words in progress and not output
-
-
-@pytest.mark.parametrize("wins", [False, True])
-def test_a_prior_is_recorded_only_if_it_was_used(wins, photos, tiny, monkeypatch, recwarn):
-    monkeypatch.setattr(by_heads, "lead", lambda *_: (float(wins), 0.1))
-    prior = bt.GaussianPrior({"conv.weight": TinyNet().conv.weight}, 1e-3)
-    record = bt.fit(photos / "train", prior=prior, **tiny).record
-    assert (record["prior"] is not None) == wins
-    assert any("prior went unused" in str(w.message) for w in recwarn) != wins
+        assert all(each in progress for each in words) and not output, progress
 
 
 UNTOUCHED = """

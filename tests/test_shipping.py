@@ -19,10 +19,10 @@ from PIL import Image
 import bayes_transfer as bt
 from bayes_transfer.cli import main
 from bayes_transfer.data.images import Picture
-from bayes_transfer.fitters import by_pixels
-from bayes_transfer.models.evidence import evidence
-from bayes_transfer.shipping import export, int8, onnx_file
-from bayes_transfer.shipping.graphs import graph_of
+from bayes_transfer.methods import pixel_layer, pixel_selection
+from bayes_transfer.models import export, onnx_file
+from bayes_transfer.models.explain import occlusion_map
+from bayes_transfer.models.onnx_graphs import graph_of
 
 ROOT = Path(__file__).resolve().parents[1]
 EXACT = {"mixed_precision": False, "device": "cpu"}
@@ -50,7 +50,7 @@ def test_a_graph_gives_what_predict_gives_at_any_size(task, options, tmp_path):
     data = head_examples(tmp_path)[task]
     model = bt.fit(data, task=task, backbone=TinyNet(), image_size=16, **EXACT, **options)
     for images in (data[0], data[0][:2].repeat(30, 1).repeat(21, 2)):
-        found = graph_of(model._fit)(torch.from_numpy(images))["probabilities"]
+        found = graph_of(model._state)(torch.from_numpy(images))["probabilities"]
         np.testing.assert_allclose(found, model.predict(images).probs, atol=0.005)
 
 
@@ -70,13 +70,13 @@ def test_masks_are_exported_and_a_file_that_differs_is_not_written(
     small_timm, tmp_path, monkeypatch
 ):
     data, path = head_examples(tmp_path)["segmentation"], tmp_path / "m.onnx"
-    monkeypatch.setattr(by_pixels, "DEFAULT", small_timm)
+    monkeypatch.setattr(pixel_selection, "DEFAULT", small_timm)
     torch.manual_seed(0)
     like_dinov2 = timm.create_model(
         "test_vit", depth=3, dynamic_img_size=True, dynamic_img_pad=True
     )
     model = bt.fit(data, task="segmentation", backbone=like_dinov2, image_size=32, **EXACT)
-    traced = export.traced(graph_of(model._fit))
+    traced = export.traced(graph_of(model._state))
     monkeypatch.setattr(export, "traced", lambda *_: traced)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="differs from predict"):
         patch.setattr(export, "_predicted", lambda *_: 0.5)
@@ -90,11 +90,11 @@ def test_masks_are_exported_and_a_file_that_differs_is_not_written(
 def test_a_graph_of_masks_on_a_convolutional_backbone_gives_what_predict_gives(
     small_timm, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(by_pixels, "DEFAULT", small_timm)
-    monkeypatch.setattr(by_pixels, "STEPS", 40)
+    monkeypatch.setattr(pixel_selection, "DEFAULT", small_timm)
+    monkeypatch.setattr(pixel_layer, "STEPS", 40)
     data, image = head_examples(tmp_path)["segmentation"], stripes(7)[0]
     model = bt.fit(data, task="segmentation", backbone=small_timm, image_size=32, **EXACT)
-    (found,) = graph_of(model._fit)(torch.from_numpy(image[None]))["masks"].numpy()
+    (found,) = graph_of(model._state)(torch.from_numpy(image[None]))["masks"].numpy()
     assert np.mean(found == model.predict(image).masks[0]) > 0.99 and np.ptp(found) > 0
 
 
@@ -143,7 +143,7 @@ def test_int8_rounds_the_backbones_weights_and_not_the_heads(kind):
     torch.manual_seed(0)
     image, exact = colour_images(1, 0)[0][0], onnx_file.traced(kind().eval())
     wanted = onnx_file.Runner(exact)(image)["values"]
-    small = int8.quantised(exact, [image])
+    small = onnx_file.quantised(exact, [image])
     sizes = {(each.data_type, np.prod(each.dims)) for each in small.graph.initializer}
     assert {(onnx.TensorProto.INT8, 3 * 8), (onnx.TensorProto.FLOAT, 8 * 2)} <= sizes
     np.testing.assert_allclose(onnx_file.Runner(small)(image)["values"], wanted, atol=0.02)
@@ -162,7 +162,7 @@ def test_hiding_the_hottest_region_costs_more_than_hiding_a_random_one():
     model = bt.fit(patched(30, 0), backbone=TinyNet(), image_size=32, augment=False)
     rng, falls = np.random.default_rng(0), []
     for image in patched(12, 1)[0]:
-        found, hidden = evidence(model._fit, Picture("", image)), np.stack([image, image])
+        found, hidden = occlusion_map(model._state, Picture("", image)), np.stack([image, image])
         for copy, cell in zip(hidden, (found.heat.argmax(), rng.integers(64)), strict=True):
             y, x = (max(4 * i - 3, 0) for i in divmod(cell, 8))
             copy[y : y + 10, x : x + 10] = 110

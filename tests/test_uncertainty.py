@@ -138,19 +138,18 @@ def test_the_report_is_self_contained_and_names_stay_text(tiny, tmp_path):
 AT_SCALE = """
 import torch
 from bayes_transfer import uncertainty
-from bayes_transfer.inference.calibration import Calibration
+from bayes_transfer.bayes.calibration import Calibration
 from bayes_transfer.models.predictions import Predictions
-from bayes_transfer.networks import hardware, predictor
+from bayes_transfer.networks import hardware
+from bayes_transfer.networks.network import Network, Spec
+from bayes_transfer.methods.posterior import Posterior
 
-class Head(torch.nn.Linear):
-    def members(self, features):
-        return self(features)[None]
-
-calibration = Calibration(2.0)
-net = predictor.Predictor([Head(4, 1000) for _ in range(20)], hardware.choose("cpu"), calibration)
+calibration, spec = Calibration(2.0), Spec("twelve features", None)
+heads = [Network(torch.nn.Flatten(), torch.nn.Linear(12, 1000), spec) for _ in range(20)]
+net = Posterior(heads, hardware.choose("cpu"), calibration)
 parts = torch.empty(50_000, 1000), torch.empty(50_000, 1000), torch.empty(50_000)
 for rows in torch.arange(50_000).split(500):
-    for whole, part in zip(parts, net.on_host(torch.randn(500, 4))):
+    for whole, part in zip(parts, net.on_host(255 * torch.rand(500, 3, 2, 2))):
         whole[rows] = part
 names = list(range(1000)), [""] * 50_000
 found = Predictions(*names, *(part.numpy() for part in parts), calibration)

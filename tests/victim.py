@@ -36,10 +36,9 @@ def run(case, photos, out, **changes):
     if case in PRIORS:
         prior = bt.learn_prior(net, photos, out=out, **LEARN | PRIORS[case] | changes)
         return [dict(part) for part in (prior.mean, prior.variance, prior.factor, prior.buffers)]
-    settings = FIT | FITS[case] if case in FITS else {k: v for k, v in FIT.items() if k != "lr"}
-    with patch("bayes_transfer.fitters.by_heads.lead", lambda *_: (1, 0)):  # adapting wins
-        model = bt.fit(photos, backbone=net, out=out, **settings | changes)
-    return states(model)
+    fine_tuning = {k: v for k, v in FIT.items() if k != "lr"} | {"method": "finetune"}
+    settings = FIT | FITS[case] if case in FITS else fine_tuning
+    return states(bt.fit(photos, backbone=net, out=out, **settings | changes))
 
 
 def assert_same(found, wanted):

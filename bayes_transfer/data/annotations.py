@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OBJECT', 'Listed', 'read_coco', 'read_labelme', 'read_cvat', 'read_via', 'read_yolo', 'read_annotations']
 
-# %% ../../nbs/data/annotations.ipynb #2e5259b3
+# %% ../../nbs/data/annotations.ipynb #bba9c9ab
 import json
 import math
 import os
@@ -21,7 +21,6 @@ from xml.etree import ElementTree
 import numpy as np
 import yaml
 
-from ..basics.checks import listing
 from .dataset import folded
 from .entries import Entry
 from bayes_transfer.data.files import (
@@ -34,28 +33,29 @@ from bayes_transfer.data.files import (
     suffix_of,
     walk,
 )
-from .options import ReadOptions, meaning_labels, the_only
+from .options import ReadOptions, label_headings, single_column
 from bayes_transfer.data.outlines import (
     Covered,
     Outlines,
     Shape,
     Size,
     ellipse,
+    labelme_shape,
     patch,
-    pen_stroke,
     polygons,
     rectangle,
     relative_polygon,
     run_lengths,
 )
 from .tables import TOP, cell_text, sheets
+from ..utils.checks import listing
 
-# %% ../../nbs/data/annotations.ipynb #046484ff
-OBJECT = "object"  # the class of shapes that have none
+# %% ../../nbs/data/annotations.ipynb #4f51ddcc
+OBJECT = "object"  # the class of shapes that have no label
 
 
 class Listed(NamedTuple):
-    """An image as an annotation file lists it."""
+    """An image's name, shapes, size and subset, as an annotation file lists them."""
 
     name: str
     shapes: list[Shape]
@@ -69,7 +69,7 @@ def _size(height: Any, width: Any) -> Size | None:
 
 
 def _entries(path: Path, listed: Sequence[Listed], finder: Finder) -> list[Entry]:
-    """The entries of a file that lists many images. An image is first looked for beside it."""
+    """Make the entries of a file that lists many images, looking for each beside it first."""
     own = split_in(path.stem).split or split_of_folder(path.parent, finder.folder or path.parent)
     splits, beside = [split_in(each.subset).split or own for each in listed], Finder(path.parent)
     near = [beside.exact(each.name) for each in listed]
@@ -82,7 +82,7 @@ def _entries(path: Path, listed: Sequence[Listed], finder: Finder) -> list[Entry
         for file, each, split in zip(files, listed, splits, strict=True)
     ]
 
-# %% ../../nbs/data/annotations.ipynb #97ae0628
+# %% ../../nbs/data/annotations.ipynb #99b06461
 def _coco_shape(annotation: Mapping[str, Any], names: Mapping[str, str]) -> Shape:
     outline, category = annotation["segmentation"], annotation.get("category_id")
     label = names[cell_text(category)] if names and category is not None else OBJECT
@@ -96,7 +96,10 @@ def _extent(annotation: Mapping[str, Any]) -> float:
 
 
 def read_coco(path: Path, content: Mapping[str, Any]) -> list[Listed]:
-    """Polygons and run-length masks. An annotation with neither an outline nor a box is nothing."""
+    """Read the images of a COCO file, with their polygons and run-length masks.
+
+    An annotation with only a box is refused. One with neither an outline nor a box is skipped.
+    """
     names = {cell_text(each["id"]): each["name"] for each in content.get("categories") or ()}
     shapes, boxes = defaultdict(list), []
     for each in sorted(content["annotations"], key=lambda a: -float(a.get("area") or _extent(a))):
@@ -122,9 +125,13 @@ def read_coco(path: Path, content: Mapping[str, Any]) -> list[Listed]:
         for image in content["images"]
     ]
 
-# %% ../../nbs/data/annotations.ipynb #74483287
+# %% ../../nbs/data/annotations.ipynb #9164de2c
 def read_labelme(path: Path, content: Mapping[str, Any], finder: Finder) -> Entry:
-    """The image beside it wins, since files are often renamed after they were labelled."""
+    """Read one LabelMe file into an entry.
+
+    An image of the same name beside the file is preferred to its `imagePath`, since files are often
+    renamed after they were labelled.
+    """
     given = str(content.get("imagePath", "")).replace("\\", "/")
     beside = (path.with_suffix(end) for end in (Path(given).suffix, *sorted(IMAGE_SUFFIXES)))
     near = (file for file in (*beside, path.parent / given) if file != path and file.is_file())
@@ -133,7 +140,7 @@ def read_labelme(path: Path, content: Mapping[str, Any], finder: Finder) -> Entr
     shapes = [
         Shape(
             s["label"],
-            partial(pen_stroke, s.get("shape_type") or "polygon", s["points"], s.get("mask")),
+            partial(labelme_shape, s.get("shape_type") or "polygon", s["points"], s.get("mask")),
         )
         for s in content["shapes"]
         if s["points"]
@@ -159,7 +166,7 @@ def _without_labelme_files(root: Path, entries: Sequence[Entry], choice: str | N
         if choice == "background"
     ]
 
-# %% ../../nbs/data/annotations.ipynb #f72685e7
+# %% ../../nbs/data/annotations.ipynb #901d4792
 def _cvat_mask(runs: str, left: int, top: int, width: int, height: int, size: Size) -> Covered:
     lengths = [int(run) for run in runs.split(",")]
     if sum(lengths) != width * height or width * height > 4 * math.prod(size):
@@ -185,7 +192,9 @@ def _cvat_shape(element: ElementTree.Element, label: str) -> Shape:
     points = [point.split(",") for point in element.attrib["points"].split(";")]
     if element.tag == "polygon":
         return Shape(label, partial(polygons, [points]))
-    return Shape(label, partial(pen_stroke, element.tag.replace("polyline", "line"), points, None))
+    return Shape(
+        label, partial(labelme_shape, element.tag.replace("polyline", "line"), points, None)
+    )
 
 
 def _cvat_shapes(labelled: Sequence[tuple[ElementTree.Element, str]]) -> list[Shape]:
@@ -199,7 +208,7 @@ def _cvat_shapes(labelled: Sequence[tuple[ElementTree.Element, str]]) -> list[Sh
 
 
 def read_cvat(root: ElementTree.Element) -> list[Listed]:
-    """The images, or else those frames of a video that have a shape."""
+    """Read the images of a CVAT XML file, or the frames of a video that have a shape."""
     frames = defaultdict(list)
     for track in root.iterfind("track"):
         for element in track:
@@ -219,7 +228,7 @@ def read_cvat(root: ElementTree.Element) -> list[Listed]:
         for subset, frame in sorted(frames)
     ]
 
-# %% ../../nbs/data/annotations.ipynb #ad8100f9
+# %% ../../nbs/data/annotations.ipynb #c28d442d
 def _via_shape(label: str, shape: Mapping[str, Any]) -> Shape:
     kind = shape["name"]
     if kind in ("polygon", "polyline"):
@@ -228,7 +237,7 @@ def _via_shape(label: str, shape: Mapping[str, Any]) -> Shape:
             label,
             partial(polygons, [points])
             if kind == "polygon" or points[0] == points[-1]
-            else partial(pen_stroke, "line", points, None),
+            else partial(labelme_shape, "line", points, None),
         )
     if kind == "rect":
         x, y = shape["x"], shape["y"]
@@ -236,7 +245,7 @@ def _via_shape(label: str, shape: Mapping[str, Any]) -> Shape:
             label, partial(polygons, rectangle(x, y, x + shape["width"], y + shape["height"]))
         )
     if kind == "point":
-        return Shape(label, partial(pen_stroke, kind, [(shape["cx"], shape["cy"])], None))
+        return Shape(label, partial(labelme_shape, kind, [(shape["cx"], shape["cy"])], None))
     across, down = (shape["r"],) * 2 if kind == "circle" else (shape["rx"], shape["ry"])
     return Shape(
         label,
@@ -255,13 +264,13 @@ def _via_label(path: Path, file: str, region: Mapping[str, Any], key: str | None
 
 
 def read_via(path: Path, files: Sequence[Mapping[str, Any]], options: ReadOptions) -> list[Listed]:
-    """From the entries of VIA's JSON, each of which has a "filename" and its "regions"."""
+    """Read the images of a VIA export from its records, each with "filename" and "regions"."""
     regions = [list(r.values() if isinstance(r := each["regions"], dict) else r) for each in files]
     keys = sorted(
         {k for own in regions for r in own for k, v in r["region_attributes"].items() if v}
     )
-    keys = options.chosen("label", keys, str(path)) or meaning_labels(keys) or keys
-    key = the_only("label", keys, str(path)) if keys else None
+    keys = options.chosen("label", keys, str(path)) or label_headings(keys) or keys
+    key = single_column("label", keys, str(path)) if keys else None
     return [
         Listed(
             each["filename"],
@@ -275,7 +284,7 @@ def read_via(path: Path, files: Sequence[Mapping[str, Any]], options: ReadOption
 
 
 def _via_rows(path: Path, options: ReadOptions) -> list[dict[str, str]]:
-    """The rows of VIA's CSV. It is empty for any other table."""
+    """Read the rows of a VIA CSV file as dicts. Any other table gives an empty list."""
     with suppress(ValueError):
         for sheet in sheets(path, options):
             if found := [
@@ -288,7 +297,7 @@ def _via_rows(path: Path, options: ReadOptions) -> list[dict[str, str]]:
 
 
 def _via_files(rows: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
-    """The entries that VIA's JSON would have."""
+    """Convert the rows of a VIA CSV file to the records that its JSON export would have."""
     files: dict[str, list[Any]] = {row["filename"]: [] for row in rows}
     for row in rows:
         if shape := json.loads(row["region_shape_attributes"] or "{}"):
@@ -298,9 +307,9 @@ def _via_files(rows: Sequence[Mapping[str, str]]) -> list[dict[str, Any]]:
             )
     return [{"filename": name, "regions": regions} for name, regions in files.items()]
 
-# %% ../../nbs/data/annotations.ipynb #652a9dd3
+# %% ../../nbs/data/annotations.ipynb #16edbde1
 def _yolo_path(given: str, home: Path) -> Path | None:
-    """The longest end of a path that exists in `home`, or else the path as it stands."""
+    """Find the longest end of a path that exists in `home`, or the path itself, or None."""
     parts = Path(given.replace("\\", "/")).parts
     inside = [
         Path(*parts[start:]) for start in range(len(parts)) if parts[start] not in ("..", "/")
@@ -356,7 +365,7 @@ def _yolo_entry(image: Path, names: Mapping[int, Any], split: str) -> Entry:
 
 
 def read_yolo(path: Path, content: Mapping[str, Any]) -> list[Entry]:
-    """The polygons of each split that a `data.yaml` names."""
+    """Read the images and polygons of each split that a YOLO `data.yaml` names."""
     if "kpt_shape" in content:
         raise ValueError(f"{path} is for key points. Export the data set for segmentation.")
     given, content = (
@@ -372,7 +381,7 @@ def read_yolo(path: Path, content: Mapping[str, Any]) -> list[Entry]:
         seen.update(images if split == "train" else ())
     return entries
 
-# %% ../../nbs/data/annotations.ipynb #fae60676
+# %% ../../nbs/data/annotations.ipynb #c316aaf2
 def _from_json(path: Path, content: Any, finder: Finder, options: ReadOptions) -> list[Entry]:
     if not isinstance(content, dict) or not content:
         return []
@@ -391,7 +400,7 @@ def _from_json(path: Path, content: Any, finder: Finder, options: ReadOptions) -
 
 
 def _from_file(path: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
-    """It is empty for a file of no known format."""
+    """Read the entries of one annotation file. A file of no known format gives none."""
     if (suffix := suffix_of(path.name)) == ".json":
         return _from_json(path, json.loads(path.read_bytes()), finder, options)
     if suffix == ".xml" and (root := ElementTree.parse(path).getroot()).tag == "annotations":
@@ -405,7 +414,7 @@ def _from_file(path: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
 
 
 def _read(file: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
-    """`_from_file`, with errors that name the file."""
+    """Read the entries of one annotation file, raising errors that name the file."""
     try:
         return _from_file(file, finder, options)
     except (
@@ -423,10 +432,10 @@ def _read(file: Path, finder: Finder, options: ReadOptions) -> list[Entry]:
 
 
 def read_annotations(path: Path, options: ReadOptions, split: str | None = None) -> list[Entry]:
-    """From one annotation file, or from all those below a folder.
+    """Read the entries of one annotation file, or of all those below a folder.
 
-    A fault stops nothing if it is in a file of another split than `split`, or in a `data.yaml`
-    that was left beside another export.
+    If other files give entries, an error is ignored when it is in a file of another split than
+    `split`, or in a `data.yaml` that was left beside another export.
     """
     root = path if path.is_dir() else path.parent
     root = root.parent if folded(root.name) == "annotations" else root

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ClassList', 'read_class_list']
 
-# %% ../../nbs/data/class_lists.ipynb #9d49846b
+# %% ../../nbs/data/class_lists.ipynb #30df2006
 import re
 import warnings
 from pathlib import Path
@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from PIL.ImageColor import getrgb
 
-from ..basics.checks import library, listing
 from .mask_values import code_of
+from ..utils.checks import library, listing
 
-# %% ../../nbs/data/class_lists.ipynb #3f4afa03
+# %% ../../nbs/data/class_lists.ipynb #527a4d34
 _GAP = r"[\s,;:=]+"
 _RGB = rf"(?:[(\[]?(?P<r>\d+){_GAP}(?P<g>\d+){_GAP}(?P<b>\d+)[)\]]?|(?P<hex>#[0-9a-fA-F]{{6}}))"
 _FORMS = (
@@ -33,6 +33,8 @@ _HEADING = re.compile(
 
 
 class ClassList(NamedTuple):
+    """The class names that a file such as `classes.txt` gives to the pixel codes of masks."""
+
     names: dict[int, str]  # by code
     by_line: bool = False  # the codes are only the lines' numbers
 
@@ -67,9 +69,12 @@ def _in_one_form(lines: list[str]) -> dict[int, str]:
                 return names
     return {}
 
-# %% ../../nbs/data/class_lists.ipynb #cc94e58a
+# %% ../../nbs/data/class_lists.ipynb #f2b076c8
 def read_class_list(path: Path, needed: int = 0) -> ClassList:
-    """A list of just the `needed` length has no heading, whatever its first class is called."""
+    """Read a file of class names, which may give each class a pixel value or a colour.
+
+    A list of exactly `needed` names is taken to have no heading, whatever its first line says.
+    """
     if names := _in_one_form(lines := _lines(path)):
         return ClassList(names)
     names = _in_one_form(lines[1:])

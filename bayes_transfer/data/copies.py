@@ -7,7 +7,7 @@ __all__ = ['Hashes', 'WHOLE', 'SIDE', 'FREQUENCIES', 'HASH_BYTES', 'FURTHEST', '
            'CANDIDATES', 'image_id', 'central_ids', 'fingerprint', 'Fingerprints', 'copy_limits', 'near_copies',
            'copy_groups', 'merged']
 
-# %% ../../nbs/data/copies.ipynb #2175cdcd
+# %% ../../nbs/data/copies.ipynb #fcbd2fba
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -18,33 +18,33 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ..basics.progress import track
-from ..basics.seeds import generator
-from ..basics.splits import Indices
 from .images import Picture
 from .loader import centre_batches, in_threads
-from ..storage.files import digest
+from ..utils.files import digest
+from ..utils.progress import track
+from ..utils.random import generator
+from ..utils.splits import Indices
 
-# %% ../../nbs/data/copies.ipynb #e00dbd45
+# %% ../../nbs/data/copies.ipynb #f1c39da7
 Hashes = NDArray[np.uint8]  # a row of bytes for each image; all zeros if it has no detail
-WHOLE = "w-"  # starts an id, unless it is of the central square alone
+WHOLE = "w-"  # the prefix of an id, unless it is a digest of the central square alone
 SIDE, FREQUENCIES = 32, 16
 HASH_BYTES = FREQUENCIES**2 // 8
 
 
 def image_id(image: Image.Image) -> str:
-    """A digest of the image's pixels."""
+    """Compute an image's id, which is a digest of its size and pixels."""
     return WHOLE + digest(image.size, image.tobytes())
 
 
 def central_ids(pictures: Sequence[Picture]) -> list[str]:
-    """Digests of the central squares, which are the ids in models of formats 1 and 2."""
+    """Compute digests of the pictures' central squares: the ids in model formats 1 and 2."""
     batches = centre_batches(pictures, 32, 1.0)
     return [digest(view.numpy().tobytes()) for batch in batches for view in batch]
 
 
 def fingerprint(image: Image.Image) -> tuple[str, Hashes]:
-    """The image's id and its perceptual hash."""
+    """Compute an image's id and its perceptual hash."""
     grey = image.convert("L").resize((SIDE, SIDE), Image.Resampling.BICUBIC, reducing_gap=4)
     coefficients = scipy.fft.dctn(np.asarray(grey, float))[1 : FREQUENCIES + 1, 1 : FREQUENCIES + 1]
     key, signs = image_id(image), coefficients > 1e-3  # an exact zero has no sign
@@ -54,29 +54,29 @@ def fingerprint(image: Image.Image) -> tuple[str, Hashes]:
 
 
 class Fingerprints(NamedTuple):
-    """The ids and perceptual hashes of some images."""
+    """The pixel digests (ids) and perceptual hashes of a sequence of images."""
 
     ids: list[str]
     hashes: Hashes
 
     @classmethod
     def stacked(cls, each: Iterable[tuple[str, Hashes]]) -> Self:
-        """From each image's own `fingerprint`."""
+        """Collect the (id, hash) pairs of single images into one `Fingerprints`."""
         pairs = list(each)
         hashes = np.array([row for _, row in pairs], np.uint8).reshape(-1, HASH_BYTES)
         return cls([key for key, _ in pairs], hashes)
 
     @classmethod
     def of(cls, pictures: Sequence[Picture]) -> Self:
-        """Decode each picture once."""
+        """Compute the fingerprints of pictures, decoding each once."""
         each = in_threads(lambda picture: fingerprint(picture.open()), pictures)
         return cls.stacked(track(each, len(pictures), "looking for copies"))
 
     def subset(self, rows: Indices) -> Self:
-        """Those of some of the images."""
+        """Select the fingerprints at these rows."""
         return type(self)([self.ids[row] for row in rows], self.hashes[rows])
 
-# %% ../../nbs/data/copies.ipynb #7c20d103
+# %% ../../nbs/data/copies.ipynb #0188c20f
 FURTHEST, MARGIN, NEIGHBOUR, SAMPLE = 0.18, 0.22, 16, 2000
 ROWS_AT_ONCE = 256
 
@@ -90,7 +90,7 @@ def _distances(products: Tensor) -> Tensor:
 
 
 def copy_limits(hashes: Hashes) -> Tensor:
-    """For each image, the greatest distance at which another is taken for its copy."""
+    """For each image, find the greatest hash distance at which another is its near-duplicate."""
     distinct = np.unique(hashes, axis=0)
     others = _signs(distinct[:: 1 + len(distinct) // SAMPLE])
     rank, usual = min(NEIGHBOUR + 1, len(others)), torch.full((len(hashes),), 0.5)
@@ -101,12 +101,12 @@ def copy_limits(hashes: Hashes) -> Tensor:
         )
     return (usual - MARGIN).clamp_max(FURTHEST).where(torch.from_numpy(hashes.any(1)), -1)
 
-# %% ../../nbs/data/copies.ipynb #49d7e75d
+# %% ../../nbs/data/copies.ipynb #9515fd88
 CANDIDATES = 8
 
 
 def _orientations(signs: Tensor) -> Tensor:
-    """Each hash as it is for the eight mirror images and quarter turns."""
+    """Derive from each hash those of its image's eight flips and quarter turns."""
     square = signs.view(-1, FREQUENCIES, FREQUENCIES)
     odd = torch.tensor([-1.0, 1.0]).repeat(FREQUENCIES // 2)
     mirrors = torch.stack([square, square * odd, square * odd[:, None], square * odd.outer(odd)], 1)
@@ -118,7 +118,7 @@ def _even(signs: Tensor) -> Tensor:
 
 
 def near_copies(hashes: Hashes, originals: Hashes) -> Indices:
-    """Pairs, as two rows: an image in `hashes`, and one in `originals` of which it is a copy."""
+    """Find near-duplicates, as two rows of indices: into `hashes` and into `originals`."""
     pairs = [np.empty((2, 0), np.int64)]
     if not (hashes.any() and originals.any()):
         return pairs[0]
@@ -133,7 +133,7 @@ def near_copies(hashes: Hashes, originals: Hashes) -> Indices:
         pairs.append(torch.stack([rows[images], nearest[images, ranks]]).numpy())
     return np.concatenate(pairs, 1)
 
-# %% ../../nbs/data/copies.ipynb #7c20d107
+# %% ../../nbs/data/copies.ipynb #cab84148
 def _connected(pairs: Indices, count: int) -> Indices:
     # SciPy 1.11 gives nonsense for 64-bit indices.
     graph = scipy.sparse.coo_array(
@@ -143,13 +143,13 @@ def _connected(pairs: Indices, count: int) -> Indices:
 
 
 def _with_first(keys: Sequence[str] | Indices) -> Indices:
-    """Pairs each row with the first that has its key."""
+    """Pair each row with the first row that has the same key."""
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return np.stack([np.arange(len(keys)), first[inverse]])
 
 
 def copy_groups(found: Fingerprints) -> Indices:
-    """A number for each image, which its copies share."""
+    """Give each image a group number that its duplicates and near-duplicates share."""
     exact = _with_first(found.ids)[:, found.hashes.any(1)]
     distinct = np.unique(exact[1])
     near = distinct[near_copies(found.hashes[distinct], found.hashes[distinct])]
@@ -157,5 +157,5 @@ def copy_groups(found: Fingerprints) -> Indices:
 
 
 def merged(first: Indices, second: Indices) -> Indices:
-    """The smallest groups that split no group of either."""
+    """Merge two groupings into the smallest groups that split no group of either."""
     return _connected(np.concatenate([_with_first(first), _with_first(second)], 1), len(first))

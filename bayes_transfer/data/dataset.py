@@ -7,7 +7,7 @@ __all__ = ['MOST_NPZ_BYTES', 'FINGERPRINTED', 'MULTI_LABEL', 'REGRESSION', 'fold
            'Mask', 'ReadAs', 'Description', 'ImageDataset', 'is_blank', 'labelled_rows', 'labelled', 'as_given',
            'from_arrays', 'joined', 'check_bytes', 'from_npz']
 
-# %% ../../nbs/data/dataset.ipynb #5b19c636
+# %% ../../nbs/data/dataset.ipynb #8f663e5a
 import re
 import warnings
 import zipfile
@@ -27,70 +27,75 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from ..basics.checks import listing
-from ..basics.splits import Indices
 from .images import NeedsLibrary, Picture
 from .raw_files import UNREADABLE
 from .windows import PLAIN, Decoding, RawImage, for_later
-from ..storage.files import digest
+from ..utils.checks import listing
+from ..utils.files import digest
+from ..utils.splits import Indices
 
-# %% ../../nbs/data/dataset.ipynb #be8a5086
+# %% ../../nbs/data/dataset.ipynb #1f51c76b
 MOST_NPZ_BYTES = 16 * 10**9
 FINGERPRINTED = 10_000  # a larger set is fingerprinted by this many evenly spaced images
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in case, spacing or Unicode form."""
+    """Normalise a name's case, spacing and Unicode form, for comparison with others."""
     return " ".join(normalize("NFKC", name).casefold().split())
 
 
 def class_key(name: str) -> str:
-    """The same for names of one class: those that `folded` joins, and `1` and `1.0`."""
+    """Normalise a class name for comparison, as `folded` does, and so that `1.0` equals `1`."""
     key = folded(name)
     is_float = re.fullmatch(r"-?[0-9]{1,15}(\.0+|(\.[0-9]*)?e\+0[0-9])", key)
     return str(int(float(key))) if is_float and float(key).is_integer() else key
 
 
 def are_integers(names: Iterable[str]) -> bool:
-    """Whether each is a whole number as a program writes one, so that `007` is not."""
+    """Whether every name is an integer as a program writes one, which `007` is not."""
     return all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in names)
 
 
 def in_order(names: Iterable[str], integers: bool) -> list[str]:
-    """Sorted, and by their value if they are the names of integer labels."""
+    """Sort class names as text, or by value if they stand for integer labels."""
     names = list(names)
     return sorted(names, key=int) if integers and are_integers(names) else sorted(names)
 
 
 class Mask(Protocol):
-    """A picture's classes, pixel by pixel."""
+    """A segmentation mask, which gives the class of each pixel of a picture."""
 
     @property
-    def path(self) -> Path: ...
+    def path(self) -> Path:
+        """The file that holds the mask."""
 
     @property
-    def reading(self) -> Any: ...
+    def reading(self) -> Any:
+        """The `LabelMap` that maps the mask's pixel codes or labels to classes."""
 
-    def open(self) -> NDArray[np.uint8]: ...
+    def open(self) -> NDArray[np.uint8]:
+        """Load the class index of each pixel, as a height × width array."""
 
 
 class ReadAs(TypedDict, total=False):
-    """The headings and the encoding by which a table was read, and all its rows."""
+    """A record of how a table was read: its columns, encoding, separators and row counts."""
 
     file: str
     label: str | list[str]
     split: str
     encoding: str
     rows: int
-    delimiter: str  # of a text file's cells
+    delimiter: str  # what separates a text file's cells
     decimal: str  # the numbers' decimal mark, where the user gave it or the cells showed it
     unlabelled: int  # rows that were left out for having no label
     unused: list[str]  # columns of zeros and ones that were not taken for labels
-    separator: str  # of the tags in a cell; empty if no cell had several
+    separator: str  # what separates the tags in a cell; empty if no cell had several
     tag_columns: bool  # whether each tag had a column of zeros and ones
 
 
 class Description(TypedDict):
+    """A summary of a data set, as it is kept in a model's record."""
+
     name: str
     images: int
     classes: int
@@ -101,10 +106,10 @@ class Description(TypedDict):
     bounds: NotRequired[list[float | None]]  # the least and the greatest that a number can be
     content: NotRequired[str]  # a fingerprint that the order of the files does not change
 
-# %% ../../nbs/data/dataset.ipynb #986d8cf1
+# %% ../../nbs/data/dataset.ipynb #0d4e7944
 @dataclass(frozen=True, eq=False)
 class ImageDataset:
-    """Pictures with a label each, a mask each, a row of values each, or none of these."""
+    """A set of pictures with a label each, a mask each, a row of values each, or no targets."""
 
     name: str
     pictures: Sequence[Picture]
@@ -121,23 +126,26 @@ class ImageDataset:
 
     @property
     def names(self) -> list[str]:
+        """The name of each picture, which for a file is its path."""
         return [picture.name for picture in self.pictures]
 
     @property
     def strata(self) -> Indices:
-        """What a split should balance: the labels, if there are any."""
+        """The labels to stratify a split by, or zeros if the set has no class labels."""
         return np.zeros(len(self), np.int64) if self.labels is None else self.labels
 
     @property
     def targets(self) -> NDArray[Any]:
+        """The tags or numbers of each picture if the set has them, and otherwise `strata`."""
         return self.strata if self.values is None else self.values
 
     @property
     def reading(self) -> Any:
-        """How the masks are read, if there are any."""
+        """The `LabelMap` that maps the masks to classes, or None if the set has no masks."""
         return self.masks[0].reading if self.masks else None
 
     def subset(self, indices: Indices) -> Self:
+        """Select the pictures at these indices, with their targets and table rows."""
         return replace(
             self,
             pictures=[self.pictures[i] for i in indices],
@@ -151,7 +159,7 @@ class ImageDataset:
         return self.followed_by([other])
 
     def followed_by(self, others: Sequence[Self]) -> Self:
-        """This set and then others, which have the same classes."""
+        """Concatenate this set with others that have the same classes."""
         parts, listed = [self, *others], all(part.cells is not None for part in (self, *others))
         return replace(
             self,
@@ -163,10 +171,11 @@ class ImageDataset:
         )
 
     def unlabelled(self) -> Self:
+        """Return the same pictures without classes, labels, masks or values."""
         return replace(self, classes=(), labels=None, masks=None, values=None)
 
     def with_classes(self, classes: Sequence[str]) -> Self:
-        """The same images, with labels that index `classes`."""
+        """Renumber the labels to index `classes`, matching by name and refusing unknown ones."""
         if self.labels is None:
             raise ValueError(
                 f"{self.name} has no labels. Put its images in a folder for each class, or give a "
@@ -189,19 +198,19 @@ class ImageDataset:
 
     @cached_property
     def _digests(self) -> tuple[list[str], list[str]]:
-        """Of the pictures and of the masks."""
+        """The digests of the pictures and those of the masks, or of a sample in a large set."""
         some = range(0, len(self), 1 + len(self) // FINGERPRINTED)
         contents = [digest(self.pictures[i].content()) for i in some]
         return contents, [digest(self.masks[i].open().tobytes()) for i in some if self.masks]
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on content and labels, not on where the files are."""
+        """A digest of the images' content and labels, wherever their files are."""
         return digest(*self._digests, self.targets.tolist(), self.classes)
 
     @property
     def unordered_fingerprint(self) -> str:
-        """Depends on content and labels, and up to `FINGERPRINTED` images not on their order."""
+        """A digest of content and labels that ignores order, below `FINGERPRINTED` images."""
         contents, masks = self._digests
         if len(contents) < len(self):
             return self.fingerprint
@@ -210,6 +219,7 @@ class ImageDataset:
         )
 
     def describe(self) -> Description:
+        """Summarise the set by its name, its numbers of images and classes, and its fingerprint."""
         name, classes = Path(self.name).name, len(self.classes)
         found = Description(
             name=name, images=len(self), classes=classes, fingerprint=self.fingerprint
@@ -219,13 +229,13 @@ class ImageDataset:
         return found
 
     def decoded_by(self, decoding: Decoding) -> Self:
-        """The same images, with this way of turning their values into pictures."""
+        """Return the same images, to be converted to 8-bit RGB by `decoding`."""
         if decoding is PLAIN:
             return self
         return replace(self, pictures=[replace(p, decoding=decoding) for p in self.pictures])
 
     def _sample(self, count: int) -> tuple[list[RawImage], list[Picture]]:
-        """Some of the pictures: the values of those that need a window, and the ordinary ones."""
+        """Sample the pictures, giving the values of those that need a window, and the rest."""
         raw, ordinary = [], []
         for row in range(0, len(self), 1 + len(self) // (count + 1)):
             with suppress(ImportError, *UNREADABLE):  # opening it will say why
@@ -236,7 +246,7 @@ class ImageDataset:
         return raw, ordinary
 
     def choose_decoding(self, asked: Decoding = PLAIN) -> Decoding:
-        """The decoding for a model of these images, from up to 200 of them."""
+        """Choose how a model of these images converts them to RGB, from up to 200 of them."""
         raw, ordinary = self._sample(200)
         if raw:
             return asked.fitted(raw, bool(ordinary))
@@ -249,14 +259,17 @@ class ImageDataset:
         return asked
 
     def decoded_like(self, decoding: Decoding) -> Self:
-        """The same images, as a model with this decoding reads them. It refuses another scale."""
+        """Return the images as a model with `decoding` reads them, refusing another value scale."""
         if not len(self) or self.pictures[0].decoding.windows and not decoding.windows:
             return self  # they have been converted already
         raw, ordinary = self._sample(12)
         return self.decoded_by(for_later(decoding, self.name, raw, bool(ordinary)))
 
     def check_readable(self, skip: bool = False) -> Indices:
-        """Decode every picture now, so that none fails after long work. Returns the good rows."""
+        """Decode every picture now, so that none fails after long work, and return the good rows.
+
+        An unreadable picture is an error, or with `skip` a warning.
+        """
 
         def problem(picture: Picture) -> ValueError | None:
             try:
@@ -280,14 +293,14 @@ class ImageDataset:
             warnings.warn(f"Skipping {bad} images of {self.name}:\n{lines}", stacklevel=2)
         return good
 
-# %% ../../nbs/data/dataset.ipynb #d5be24d9
+# %% ../../nbs/data/dataset.ipynb #1b2847e1
 MULTI_LABEL = "Several labels an image make a multi-label task: pass task='multilabel' (--task)."
 REGRESSION = "To predict a number, pass task='regression' (--task regression)."
 _BLANK = re.compile(r"\s*(#(N/A|NV|[A-Z/0]+[!?])\s*)?")
 
 
 def _one_each(name: str, labels: list[Any], count: int) -> NDArray[Any]:
-    """Rows of zeros with a single one become positions."""
+    """Return one label for each image, turning one-hot rows into class indices."""
     try:
         values = np.asarray(labels)
     except ValueError:
@@ -309,7 +322,7 @@ def is_blank(text: str) -> bool:
 
 
 def labelled_rows(name: str, files: Sequence[str], blank: Sequence[bool]) -> Indices:
-    """The rows of a table that are not `blank`. It says how many were left out."""
+    """Return the indices of a table's rows that are not `blank`, and warn of the others."""
     names = listing(Path(file).name for file, lacks in zip(files, blank, strict=True) if lacks)
     if len(rows := np.flatnonzero(~np.array(blank, bool))) == 0:
         raise ValueError(f"{name} has no label for {names}. Label some of its rows.")
@@ -330,14 +343,17 @@ def _refuse_blanks(name: str, pictures: Sequence[Picture], labels: NDArray[Any])
         )
         raise ValueError(f"{name} has no label for {names}{shown}. Label or remove them.")
 
-# %% ../../nbs/data/dataset.ipynb #aa4bf33d
+# %% ../../nbs/data/dataset.ipynb #181f2587
 def labelled(
     name: str,
     pictures: Sequence[Picture],
     labels: Iterable[Any],
     classes: Iterable[Any] | None = None,
 ) -> ImageDataset:
-    """Labels are positions in `classes` if it is given, and otherwise the classes themselves."""
+    """Build a classification data set from pictures and their labels.
+
+    Integer labels index `classes` if it is given. Otherwise the labels are the classes themselves.
+    """
     values = _one_each(name, labels := list(labels), len(pictures))
     is_text = values.dtype.kind == "U"  # among which NumPy has turned a NaN into "nan"
     _refuse_blanks(name, pictures, np.array(labels, object).reshape(-1) if is_text else values)
@@ -360,7 +376,7 @@ def labelled(
 def as_given(
     name: str, pictures: Sequence[Picture], labels: Iterable[Any], classes: Any = None
 ) -> ImageDataset:
-    """With the labels in `cells`, for a task that reads them itself."""
+    """Build a data set whose labels stay unparsed in `cells`, to be read as tags or numbers."""
     rows = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
     if len(rows) != len(pictures):
         raise ValueError(
@@ -379,11 +395,14 @@ def as_given(
         name, pictures, cells=cells, read_as=ReadAs(rows=len(rows), label=list(cells))
     )
 
-# %% ../../nbs/data/dataset.ipynb #db555f2a
+# %% ../../nbs/data/dataset.ipynb #f25bc0cd
 def from_arrays(
     name: str, images: Iterable[Any], labels: Any = None, classes: Any = None, raw: bool = False
 ) -> ImageDataset:
-    """Paths or images, with any labels. `raw` leaves those to be read as tags or numbers."""
+    """Build a data set from paths or images, and optional labels.
+
+    With `raw`, the labels stay unparsed, to be read as tags or numbers.
+    """
     pictures = [
         Picture(str(image), image if isinstance(image, Path) else Path(image))
         if isinstance(image, (str, Path))
@@ -396,7 +415,7 @@ def from_arrays(
 
 
 def joined(parts: Sequence[ImageDataset]) -> ImageDataset:
-    """One set of them all, which has labels if they all do."""
+    """Concatenate data sets, matching classes by name. It has labels only if they all do."""
     if len(parts) == 1:
         return parts[0]
     if any(part.labels is None for part in parts):
@@ -410,9 +429,9 @@ def joined(parts: Sequence[ImageDataset]) -> ImageDataset:
     read_as = whole.read_as | {"rows": rows} if whole.read_as else None
     return replace(whole, name=listing((part.name for part in parts), 3), read_as=read_as)
 
-# %% ../../nbs/data/dataset.ipynb #c8e419ef
+# %% ../../nbs/data/dataset.ipynb #f0f708e5
 def check_bytes(path: Path, most: int) -> None:
-    """An archive counts as what it unpacks to."""
+    """Refuse a file of over `most` bytes. A zip archive counts as what it unpacks to."""
     size = path.stat().st_size
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
@@ -425,7 +444,7 @@ def check_bytes(path: Path, most: int) -> None:
 
 
 def from_npz(path: Path, raw: bool = False) -> ImageDataset:
-    """`images`, and optionally `labels` and `classes`."""
+    """Read a data set from an `.npz` file of `images`, and optionally `labels` and `classes`."""
     check_bytes(path, MOST_NPZ_BYTES)
     try:
         with np.load(path, allow_pickle=False) as file:

@@ -5,34 +5,34 @@
 # %% auto #0
 __all__ = ['Entry', 'has_validation', 'in_split', 'with_masks', 'annotated']
 
-# %% ../../nbs/data/entries.ipynb #b375aead
+# %% ../../nbs/data/entries.ipynb #2b44a30f
 import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..basics.checks import listing
+from ..utils.checks import listing
 
-# %% ../../nbs/data/entries.ipynb #76b06b51
+# %% ../../nbs/data/entries.ipynb #9ff3cc6c
 class Entry(NamedTuple):
-    """One image that a reader found."""
+    """An image that a segmentation reader found, with its mask and its split."""
 
     image: Path
     mask: Any  # a `MaskFile` or `Outlines`; None if it has none, and a list of paths if several
     split: str | None = None
-    unannotated: bool = False  # whether it may be that nobody has looked at it
+    unannotated: bool = False  # whether the image may never have been annotated
     own_file: bool = False  # whether its format, as LabelMe's, has a file for each finished image
 
 
 def has_validation(entries: Sequence[Entry]) -> bool:
-    """Whether there is a validation split beside images to train on."""
+    """Whether the entries have masks in a validation split, and others to train on."""
     splits = {entry.split for entry in entries if entry.mask}
     return "val" in splits and bool(splits & {"train", None})
 
 
 def in_split(entries: Sequence[Entry], split: str, name: str) -> list[Entry]:
-    """The entries of one split, or all of them if none is in a split."""
+    """Select the entries of one split, or all of them if none is in a split."""
     splits = {entry.split for entry in entries}
     wanted = None if splits == {None} or (split == "train" and split not in splits) else split
     held = {e.image for e in entries if split == "train" and e.split in ("val", "test")}
@@ -48,7 +48,7 @@ def in_split(entries: Sequence[Entry], split: str, name: str) -> list[Entry]:
 
 
 def with_masks(entries: Sequence[Entry], name: str) -> list[Entry]:
-    """The same entries, once each is known to have one mask."""
+    """Return the entries, after checking that each has exactly one mask."""
     if missing := [entry.image.name for entry in entries if not entry.mask]:
         raise FileNotFoundError(
             f"{name} has no mask for {listing(missing, 20)}. Add masks named like them (x.png or "
@@ -62,7 +62,10 @@ def with_masks(entries: Sequence[Entry], name: str) -> list[Entry]:
 
 
 def annotated(entries: Sequence[Entry], choice: str | None, name: str, first: bool) -> list[Entry]:
-    """The entries to use. `first` says that they are a new model's training images."""
+    """Keep the images that have no annotation as background, drop them, or refuse the set.
+
+    `choice` is the `unannotated` option. `first` says that these are a new model's training images.
+    """
     bare = [entry.image.name for entry in entries if entry.unannotated]
     if not bare or choice == "background":
         return list(entries)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNREAD', 'TABLE_NAMES', 'split_path', 'from_path', 'has_validation']
 
-# %% ../../nbs/data/folders.ipynb #eca63e34
+# %% ../../nbs/data/folders.ipynb #2309534d
 import os
 import warnings
 from collections import defaultdict
@@ -15,7 +15,6 @@ from unicodedata import normalize
 
 import numpy as np
 
-from ..basics.checks import listing
 from . import dataset
 from .dataset import ImageDataset, folded
 from bayes_transfer.data.files import (
@@ -30,8 +29,9 @@ from bayes_transfer.data.files import (
 from .labels import from_table, has_split, split_column, stated_labels
 from .options import AUTO, ReadOptions
 from .tables import TABLE_SUFFIXES, Table, read_table
+from ..utils.checks import listing
 
-# %% ../../nbs/data/folders.ipynb #4ba52180
+# %% ../../nbs/data/folders.ipynb #9ec0c5ae
 UNREAD = set(
     ".jxl .psd .exr .svg .tga .nii .nii.gz .nrrd .czi .nd2 .lif .cr3 .raf .orf .rw2".split()
 )
@@ -46,7 +46,7 @@ def _loose(folder: Path) -> int:
 
 
 def _by_subfolder(folder: Path) -> ImageDataset:
-    """Labelled if every image is in a subfolder, and otherwise unlabelled."""
+    """Read a folder's images, labelled by subfolder if every image is in one."""
     every = walk(str(folder))
     files = [Path(path) for path in every if is_image(path)]
     if unread := [path for path in every if path.lower().endswith(tuple(UNREAD))]:
@@ -64,7 +64,7 @@ def _by_subfolder(folder: Path) -> ImageDataset:
 
 
 def _without_test_folders(folder: Path, images: ImageDataset) -> ImageDataset:
-    """Without any `test/` or `val/` that lies among the classes and has folders for them."""
+    """Drop any `test/` or `val/` that lies among the class folders and has class folders itself."""
     splits = [
         name
         for name in images.classes
@@ -91,7 +91,7 @@ def _question_nesting(folder: Path, images: ImageDataset) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/data/folders.ipynb #a8d21242
+# %% ../../nbs/data/folders.ipynb #2586b2ef
 TABLE_NAMES = ("metadata", "_classes", "labels")
 
 
@@ -105,14 +105,14 @@ def _own_table(folder: Path) -> list[Path]:
 
 
 def _own_tables(folder: Path) -> list[Path]:
-    """The folder's, or else one from each of its subfolders."""
+    """Find a folder's own table of labels, or else one in each of its subfolders."""
     if (own := _own_table(folder)) or not all(each := list(map(_own_table, _subfolders(folder)))):
         return own
     return [tables[0] for tables in each]
 
 
 def _listed(folder: Path, tables: list[Table], split: str, labelled: bool) -> ImageDataset:
-    """A table for all the splits lists more than this folder."""
+    """Read the images that the tables list, keeping only `folder`'s from a table of all splits."""
     images = dataset.joined([from_table(table, split, labelled) for table in tables])
     if folded((path := Path(tables[0].name)).stem) in TABLE_NAMES and not path.is_relative_to(
         folder
@@ -167,9 +167,9 @@ def _from_folder(folder: Path, paths: list[Path], split: str, options: ReadOptio
         _question_nesting(folder, own := _without_test_folders(folder, own))
     return own
 
-# %% ../../nbs/data/folders.ipynb #7f49fc64
+# %% ../../nbs/data/folders.ipynb #7970a680
 def _named_for(root: Path, split: str) -> list[Path]:
-    """The plainest names come first."""
+    """List the folders, arrays and tables in `root` named for a split, the plainest name first."""
     usable = [e for e in entries(root) if suffix_of(e.name) == ".npz" or _is_table(e.name)]
     names = {path: split_in(path.stem) for path in map(Path, usable)}
     names |= {path: split_in(path.name) for path in _subfolders(root)}
@@ -179,7 +179,7 @@ def _named_for(root: Path, split: str) -> list[Path]:
 
 
 def split_path(root: Path, split: str) -> Path | None:
-    """A folder, `.npz` or table in `root` that is named for the split, in any usual spelling."""
+    """Find the folder, `.npz` or table in `root` that is named for a split, in any usual way."""
     found = _named_for(root, split) if root.is_dir() else []
     if (
         not found
@@ -207,7 +207,7 @@ def _only_subfolder(folder: Path) -> Path | None:
 
 
 def _undoubled(folder: Path) -> Path:
-    """Unpacking `train.zip` often makes `train/train/`."""
+    """Step into a doubled folder, such as the `train/train/` that unpacking `train.zip` makes."""
     if inner := _only_subfolder(folder):
         split = split_in(inner.name).split
         same = folded(inner.name) == folded(folder.name) and not _loose(inner)
@@ -216,7 +216,7 @@ def _undoubled(folder: Path) -> Path:
 
 
 def _split_root(path: Path) -> Path | None:
-    """The folder that holds the splits, if there are any."""
+    """Find the folder that holds the splits, if any: `path` or its only subfolder."""
     if _undoubled(path) != path and split_in(path.name).split:
         return None
     for root in filter(None, (path, _only_subfolder(path))):
@@ -224,7 +224,7 @@ def _split_root(path: Path) -> Path | None:
             return None if _is_a_class(train) else root
     return None
 
-# %% ../../nbs/data/folders.ipynb #7b0c6a4c
+# %% ../../nbs/data/folders.ipynb #a1ad5649
 def _split_of(root: Path, split: str) -> Path:
     if (path := split_path(root, split)) is None:
         raise FileNotFoundError(
@@ -241,7 +241,10 @@ def _split_of(root: Path, split: str) -> Path:
 
 
 def from_path(path: Path, split: str | None, options: ReadOptions = AUTO) -> ImageDataset:
-    """`split` is None for prediction, which takes every image."""
+    """Read one split of a folder, a table, an `.npz` or a single image file.
+
+    `split` is None for prediction, which takes every image.
+    """
     above: list[Path] = []
     if split and (root := _split_root(path)):
         path = _split_of(root, split)
@@ -261,6 +264,7 @@ def from_path(path: Path, split: str | None, options: ReadOptions = AUTO) -> Ima
 
 
 def has_validation(path: Path, options: ReadOptions = AUTO) -> bool:
+    """Whether a folder or a table has a validation split of its own."""
     if root := _split_root(path):
         return split_path(root, "val") is not None
     is_table = path.is_file() and path.suffix.lower() in TABLE_SUFFIXES

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain_name', 'group_names', 'numbered']
 
-# %% ../../nbs/data/groups.ipynb #60082219
+# %% ../../nbs/data/groups.ipynb #2282e2d8
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..basics.checks import listing
-from ..basics.splits import Indices
 from .dataset import ImageDataset, folded
 from .options import matching
+from ..utils.checks import listing
+from ..utils.splits import Indices
 
-# %% ../../nbs/data/groups.ipynb #e7307bac
+# %% ../../nbs/data/groups.ipynb #181dc7b9
 def _column(heading: str, images: ImageDataset) -> list[Any]:
     if images.cells is None:
         raise ValueError(
@@ -35,7 +35,7 @@ def _column(heading: str, images: ImageDataset) -> list[Any]:
 
 
 def _in_table_order(values: list[Any], images: ImageDataset) -> list[Any]:
-    """A list follows a table's rows, which a column of splits has put in another order."""
+    """Reorder a list that follows a table's rows to match images that were sorted by split."""
     cells = images.cells
     if cells is None or len(values) != len(images) or "split" not in (images.read_as or {}):
         return values
@@ -43,14 +43,18 @@ def _in_table_order(values: list[Any], images: ImageDataset) -> list[Any]:
 
 
 def plain_name(value: Any) -> str:
-    """The same for `"P7"` and `"p7 "`, and for `7` and `7.0`. It is empty for a missing value."""
+    """Normalise a group's name, so that `"P7"` equals `"p7 "` and `7` equals `7.0`.
+
+    A missing value gives an empty name.
+    """
     text = "" if pd.isna(value) is True else folded(str(value))
     return "" if text == "#n/a" else re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
 def group_names(groups: Any, images: ImageDataset, optional: bool = False) -> list[str]:
-    """From a table's heading, a function of the path, a dict by path or name, or a list.
+    """Find the name of each image's group.
 
+    groups: a table's heading, a function of the path, a dict by path or name, or a list.
     optional: whether an image may lack a group. Its name is then empty.
     """
     if isinstance(groups, str):
@@ -75,6 +79,6 @@ def group_names(groups: Any, images: ImageDataset, optional: bool = False) -> li
 
 
 def numbered(names: Sequence[str]) -> Indices:
-    """A number for each image, which its group shares. One with an empty name is alone."""
+    """Turn group names into group numbers. An image with an empty name is a group of its own."""
     numbers = np.unique(names, return_inverse=True)[1]
     return np.where(np.array(names) == "", len(names) + np.arange(len(names)), numbers)

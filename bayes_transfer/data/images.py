@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pixels', 'Raw', 'NeedsLibrary', 'Picture']
 
-# %% ../../nbs/data/images.ipynb #bce8f3be
+# %% ../../nbs/data/images.ipynb #a620606a
 import re
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -17,22 +17,22 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..basics.checks import library
 from .raw_files import UNREADABLE, check_size, read_raw
 from .windows import MOST_CHANNELS, PLAIN, Decoding, RawImage
+from ..utils.checks import library
 
-# %% ../../nbs/data/images.ipynb #6b50c71b
+# %% ../../nbs/data/images.ipynb #3e43c535
 Pixels = NDArray[np.uint8]  # height × width × 3
 Raw = Image.Image | RawImage  # not yet 8-bit RGB
 _HEIF = re.compile(rb"(?s)....ftyp(hei[cxms]|hev[cx]|m[is]f1)(?!.*avif)")
 
 
 class NeedsLibrary(ValueError):
-    """The file may be sound, and so is never skipped."""
+    """Raised when an image needs a missing library. It may be sound, so it is never skipped."""
 
-# %% ../../nbs/data/images.ipynb #1beeaaeb
+# %% ../../nbs/data/images.ipynb #a7f079d6
 def _channels_come_first(shape: tuple[int, ...], is_tensor: bool) -> bool:
-    """Tensors usually have their channels first, and arrays last."""
+    """Guess whether channels are the first axis, as is usual in tensors but not in arrays."""
     if shape[0] in (1, 3, 4):
         return is_tensor or shape[2] not in (1, 3, 4)
     return shape[0] <= MOST_CHANNELS and shape[0] < min(shape[1:]) and shape[2] > 4
@@ -103,10 +103,13 @@ def _to_rgb(raw: Raw, decoding: Decoding) -> Image.Image:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
-# %% ../../nbs/data/images.ipynb #5db0d718
+# %% ../../nbs/data/images.ipynb #07a4714b
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """Where to find one image. `source` is a path, an image, or a Dataset with `index` into it."""
+    """A named reference to one image, which is decoded on demand.
+
+    `source` is a path, an image, an array, or a Dataset with `index` into it.
+    """
 
     name: str
     source: Any
@@ -114,7 +117,7 @@ class Picture:
     decoding: Decoding = PLAIN
 
     def raw(self, least: int | None = None) -> Raw:
-        """The picture as it is stored, before any window or background."""
+        """Load the picture as it is stored, before any intensity window or white background."""
         value = self.source if self.index is None else self.source[self.index]
         value = value[0] if isinstance(value, tuple | list) else value
         if isinstance(value, str | Path):
@@ -122,7 +125,10 @@ class Picture:
         return _from_image(value) if isinstance(value, Image.Image) else _from_array(value)
 
     def open(self, least: int | None = None) -> Image.Image:
-        """Given the `least` side that is needed, a large JPEG is decoded smaller and faster."""
+        """Decode the picture to 8-bit RGB.
+
+        Given the `least` side that is needed, a large JPEG is decoded smaller and faster.
+        """
         try:
             return _to_rgb(self.raw(least), self.decoding)
         except ImportError as error:
@@ -136,7 +142,10 @@ class Picture:
             raise ValueError(f"Cannot read {self.name}: {cause}") from None
 
     def raw_values(self) -> RawImage | None:
-        """Its values, unless it is an ordinary picture. An ordinary file is not decoded."""
+        """Load the values of a picture that needs an intensity window.
+
+        An ordinary 8-bit picture gives None, and its file is not decoded.
+        """
         raw = read_raw(self.source) if isinstance(self.source, Path) else self.raw()
         return raw if isinstance(raw, RawImage) else None
 
@@ -149,12 +158,15 @@ class Picture:
             return bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)
 
     def content(self) -> bytes:
-        """Bytes that change whenever the picture does."""
+        """Return bytes to hash, which change whenever the picture or its decoding does."""
         own = self.source.read_bytes() if isinstance(self.source, Path) else self.open().tobytes()
         return own if self.decoding == PLAIN else own + repr(self.decoding).encode()
 
     def centre(self, size: int, crop: float | None = 1.0) -> Pixels:
-        """The central square, `crop` times the short side across, or with None all of it."""
+        """Cut out the central square and resize it to `size` pixels.
+
+        The square is `crop` times the short side across. None squeezes the whole picture in.
+        """
         image, box = self.open(), None
         if crop is not None:
             half, (x, y) = crop * min(image.size) / 2, (image.width / 2, image.height / 2)

@@ -6,7 +6,7 @@
 __all__ = ['MASK_WORDS', 'IMAGE_WORDS', 'Key', 'CLASS_LISTS', 'words', 'Matched', 'in_two_folders', 'among',
            'read_paired_folders', 'read_mixed', 'class_list_for', 'read_voc']
 
-# %% ../../nbs/data/mask_folders.ipynb #eba3c127
+# %% ../../nbs/data/mask_folders.ipynb #a23c9b4f
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -15,15 +15,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ..basics.checks import listing
-from ..basics.progress import log
 from .dataset import folded
 from .entries import Entry
 from .files import image_files, is_image, split_in, split_of_folder
-from .mask_values import Coding, read_codes
+from .mask_values import MaskEncoding, read_codes
 from .masks import MaskFile
+from ..utils.checks import listing
+from ..utils.progress import log
 
-# %% ../../nbs/data/mask_folders.ipynb #3b83b70c
+# %% ../../nbs/data/mask_folders.ipynb #09c1c97d
 MASK_WORDS = set(
     "mask masks label labels gt groundtruth seg segmentation segmentations annotation annotations "
     "ann anno".split()
@@ -33,6 +33,7 @@ Key = tuple[str, ...]
 
 
 def words(text: str) -> list[str]:
+    """Split text into its runs of letters and of digits, in lower case."""
     return re.findall(r"\d+|[^\W\d_]+", folded(text))
 
 
@@ -42,15 +43,15 @@ def _key(path: Path, folder: Path) -> Key:
 
 
 def _owners(key: Key) -> set[Key]:
-    """The keys of the images that a mask may belong to."""
+    """List the keys of the images that a mask with this key may belong to."""
     return {key[:i] + key[i + 1 :] for i, word in enumerate(key) if word in MASK_WORDS}
 
-# %% ../../nbs/data/mask_folders.ipynb #8aee0288
+# %% ../../nbs/data/mask_folders.ipynb #8251f96e
 class Matched(NamedTuple):
-    """The result of matching masks with images."""
+    """The masks found for each image, and the masks that belong to no image."""
 
-    masks: dict[Path, list[Path]]  # of each image; one is right
-    spare: list[Path]  # masks of no image
+    masks: dict[Path, list[Path]]  # each image's masks; there should be one
+    spare: list[Path]  # masks that belong to no image
 
 
 def _match(images: dict[Path, Key], masks: dict[Path, set[Key]]) -> Matched:
@@ -61,9 +62,9 @@ def _match(images: dict[Path, Key], masks: dict[Path, set[Key]]) -> Matched:
     found = {image: offered[key] if shared[key] == 1 else [] for image, key in images.items()}
     return Matched(found, [mask for mask, owners in masks.items() if not owners & shared.keys()])
 
-# %% ../../nbs/data/mask_folders.ipynb #a5665db9
+# %% ../../nbs/data/mask_folders.ipynb #7af8b4d6
 def in_two_folders(images: Path, masks: Path) -> Matched:
-    """For a folder of images and another of their masks."""
+    """Match the images in one folder with the masks in another, by name."""
     files, drawn = image_files(images), image_files(masks)
     by_stem = {path.relative_to(masks).with_suffix(""): path for path in drawn}
     exact = {path: by_stem.get(path.relative_to(images).with_suffix("")) for path in files}
@@ -76,9 +77,9 @@ def in_two_folders(images: Path, masks: Path) -> Matched:
     found = {path: [mask] if mask else loose.masks[path] for path, mask in exact.items()}
     return Matched(found, loose.spare)
 
-# %% ../../nbs/data/mask_folders.ipynb #9ab16036
+# %% ../../nbs/data/mask_folders.ipynb #71abaf96
 def among(files: Sequence[Path], folder: Path) -> Matched:
-    """For images and masks that only their paths tell apart."""
+    """Sort files into images and masks by the words in their paths, and match them."""
     keys = {path: _key(path, folder) for path in files}
     owners = {path: _owners(key) for path, key in keys.items()}
     wanted = {key for each in owners.values() for key in each}
@@ -86,12 +87,12 @@ def among(files: Sequence[Path], folder: Path) -> Matched:
     images = {path: key for path, key in keys.items() if key in wanted or not owners[path]}
     return _match(images, {path: owners[path] for path in files if path not in images})
 
-# %% ../../nbs/data/mask_folders.ipynb #54273bfc
+# %% ../../nbs/data/mask_folders.ipynb #1c4640bd
 CLASS_LISTS = ("classes.txt", "labelmap.txt", "class_names.txt", "_classes.csv")
 
 
 def _holding(root: Path, *names: str) -> list[Path]:
-    """The folders, from `root` to two levels below it, that have all these subfolders."""
+    """Find the folders, from `root` to two levels below it, that have all these subfolders."""
     found = (root.glob(f"{'*/' * depth}{names[0]}/") for depth in range(3)) if root.is_dir() else ()
     homes = sorted(path.parent for paths in found for path in paths)
     shown = (
@@ -116,26 +117,26 @@ def _entries(matched: Iterable[Matched], root: Path) -> list[Entry]:
 
 
 def read_paired_folders(root: Path) -> list[Entry]:
-    """From each `images/` that has a `masks/` beside it."""
+    """Read the entries of each `images/` folder that has a `masks/` beside it."""
     homes = _holding(root, "masks", "images")
     return _entries((in_two_folders(home / "images", home / "masks") for home in homes), root)
 
 
 def read_mixed(root: Path) -> list[Entry]:
-    """From images and masks that only their paths tell apart."""
+    """Read the entries of a folder whose images and masks only their paths tell apart."""
     found = among(image_files(root) if root.is_dir() else [], root)
     return _entries([found], root) if any(found.masks.values()) else []
 
 
 def class_list_for(mask: Path, root: Path) -> Path | None:
-    """The nearest class list at or above a mask, up to the folder above `root`."""
+    """Find the nearest class list in a mask's folder or above, up to the parent of `root`."""
     folders = [folder for folder in mask.parents if folder.is_relative_to(root)]
     paths = (folder / name for folder in (*folders, root.resolve().parent) for name in CLASS_LISTS)
     return next(filter(Path.is_file, paths), None)
 
-# %% ../../nbs/data/mask_folders.ipynb #814fd577
+# %% ../../nbs/data/mask_folders.ipynb #c6b4a581
 def _voc_splits(home: Path) -> dict[str, str]:
-    """Each image's split, by its name. Of two splits, the one that is not trained on wins."""
+    """Map each image's name to its split. Of two splits, the one that is not trained on wins."""
     lists = sorted(home.glob("ImageSets/Segmentation/*.txt"))
     lists = lists or [p for p in home.glob("ImageSets/Main/*.txt") if not split_in(p.stem).rest]
     return {
@@ -152,7 +153,7 @@ def _voc_splits(home: Path) -> dict[str, str]:
 
 
 def read_voc(root: Path) -> list[Entry]:
-    """From each folder in PASCAL VOC's layout."""
+    """Read the entries of each folder at or below `root` that has PASCAL VOC's layout."""
     entries = []
     for home in _holding(root, "SegmentationClass", "JPEGImages"):
         found = in_two_folders(images := home / "JPEGImages", home / "SegmentationClass").masks
@@ -163,6 +164,6 @@ def read_voc(root: Path) -> list[Entry]:
             split = splits.get(image.relative_to(images).with_suffix("").as_posix()) or splits.get(
                 image.stem, own
             )
-            blank = (home / "labelmap.txt").exists() and not read_codes(mask, Coding()).any()
+            blank = (home / "labelmap.txt").exists() and not read_codes(mask, MaskEncoding()).any()
             entries.append(Entry(image, MaskFile(mask), split, blank))
     return entries

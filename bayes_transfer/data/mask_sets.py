@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['has_validation', 'open_masks', 'locate_images']
 
-# %% ../../nbs/data/mask_sets.ipynb #ab3cb461
+# %% ../../nbs/data/mask_sets.ipynb #758a9c93
 import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..basics.checks import listing, one_of
-from ..basics.progress import log
+import numpy as np
+
 from . import entries, mask_folders
 from .annotations import read_annotations
 from .dataset import ImageDataset
@@ -22,17 +22,19 @@ from .files import image_files
 from .images import Picture
 from bayes_transfer.data.masks import (
     VOID_NAMES,
+    LabelMap,
     MaskFile,
-    Reading,
-    infer_reading,
-    later_reading,
-    make_reading,
+    infer_label_map,
+    later_label_map,
+    make_label_map,
 )
 from .named import NAMED_MASKS, check_split, is_name
 from .options import AUTO, ReadOptions
 from .outlines import Outlines, class_names, oriented
+from ..utils.checks import listing, one_of
+from ..utils.progress import log
 
-# %% ../../nbs/data/mask_sets.ipynb #186b612a
+# %% ../../nbs/data/mask_sets.ipynb #290cbcc8
 def _found(root: Path, split: str, options: ReadOptions) -> list[Entry]:
     if not root.exists():
         raise FileNotFoundError(
@@ -50,7 +52,7 @@ def _found(root: Path, split: str, options: ReadOptions) -> list[Entry]:
 
 
 def has_validation(data: Any, options: ReadOptions = AUTO) -> bool:
-    """Whether `data` comes with a validation split of its own."""
+    """Whether segmentation data comes with a validation split of its own."""
     if is_name(data) or not isinstance(data, str | os.PathLike):
         return False
     with warnings.catch_warnings(action="ignore"):  # opening it gives the same warnings
@@ -69,7 +71,7 @@ def _named(name: str, split: str) -> tuple[list[Entry], dict[int, str]]:
 def _from_path(
     root: Path, split: str, options: ReadOptions, first: bool
 ) -> tuple[list[Entry], dict[int, str]]:
-    """The entries, and the classes by their codes if the files name them."""
+    """Read a split's entries, and the class names by code if annotation files give them."""
     found = entries.with_masks(
         entries.in_split(_found(root, split, options), split, str(root)), str(root)
     )
@@ -79,11 +81,11 @@ def _from_path(
     outlines = oriented([entry.mask for entry in found], options.orientation)
     return [Entry(each.image, each) for each in outlines], class_names(outlines)
 
-# %% ../../nbs/data/mask_sets.ipynb #56e315a3
-def _by_names(names: dict[int, str], ignore: Any) -> Reading:
+# %% ../../nbs/data/mask_sets.ipynb #6e311b8f
+def _by_names(names: dict[int, str], ignore: Any) -> LabelMap:
     void = [255, *(code for code, name in names.items() if name.lower() in VOID_NAMES)]
-    extra = [] if ignore is None else [ignore] if isinstance(ignore, str | int) else ignore
-    return make_reading(names, [*void, *extra])
+    extra: Any = [] if ignore is None else [ignore] if np.isscalar(ignore) else ignore
+    return make_label_map(names, [*void, *extra])
 
 
 def open_masks(
@@ -91,11 +93,15 @@ def open_masks(
     split: str,
     *,
     ignore: Any = None,
-    reading: Reading | None = None,
+    reading: LabelMap | None = None,
     more: bool = False,
     options: ReadOptions = AUTO,
 ) -> ImageDataset:
-    """`reading` is that of the training masks, for any other split. `more` may add classes."""
+    """Open one split of a named set, a folder or an annotation file as images with masks.
+
+    reading: that of the training masks, for any later set. Without it, one is inferred.
+    more: whether these masks may add classes to `reading`.
+    """
     if isinstance(data, ImageDataset):
         return data
     if not isinstance(data, str | os.PathLike):
@@ -114,11 +120,11 @@ def open_masks(
         own = (
             _by_names(names, ignore)
             if names
-            else infer_reading(paths, class_list, ignore, options.instances)
+            else infer_label_map(paths, class_list, ignore, options.instances)
         )
         reading = replace(own, options=said)
     elif not names:
-        reading = later_reading(reading, paths, class_list, more)
+        reading = later_label_map(reading, paths, class_list, more)
     elif more:
         reading = reading.extended(names)
     pictures = [Picture(str(entry.image), entry.image) for entry in found]
@@ -127,7 +133,11 @@ def open_masks(
 
 
 def locate_images(data: Any) -> Any:
-    """What to predict on: a named set's test images, or a folder's images and not its masks."""
+    """Find the images to segment, without their masks.
+
+    A named set gives its test images, and an annotation file the images that it lists. Data with no
+    masks is returned as it is.
+    """
     if is_name(data) and data in NAMED_MASKS:
         return open_masks(data, "test")
     if not isinstance(data, str | os.PathLike) or not (root := Path(data).expanduser()).exists():

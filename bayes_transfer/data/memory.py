@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_pixels', 'from_memory']
 
-# %% ../../nbs/data/memory.ipynb #5fc41923
+# %% ../../nbs/data/memory.ipynb #22863046
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
@@ -19,7 +19,6 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
-from ..basics.checks import listing
 from bayes_transfer.data.dataset import (
     ImageDataset,
     ReadAs,
@@ -31,8 +30,9 @@ from bayes_transfer.data.dataset import (
 from .files import is_image
 from .images import Picture
 from .labels import from_table
-from .options import AUTO, ReadOptions, meaning_labels, means_file, the_only
+from .options import AUTO, ReadOptions, label_headings, means_file, single_column
 from .tables import read_table
+from ..utils.checks import listing
 
 # %% ../../nbs/data/memory.ipynb #a471eec8
 class _Origin(NamedTuple):
@@ -95,10 +95,10 @@ def _named(images: ImageDataset, dataset: Any, labels: list[Any], key: str | Non
         order += own
     return replace(joined(parts).subset(np.argsort(order)), name=images.name)
 
-# %% ../../nbs/data/memory.ipynb #2cda8df3
+# %% ../../nbs/data/memory.ipynb #ceee8edc
 @dataclass(frozen=True)
 class _Column:
-    """One key of a Dataset of dicts."""
+    """One key of a Dataset of dicts, which can be indexed by row."""
 
     dataset: Any
     key: str
@@ -116,7 +116,7 @@ def _holds_pixels(value: Any) -> bool:
 
 
 def has_pixels(frame: pd.DataFrame) -> bool:
-    """Whether it holds the images themselves, and not their paths."""
+    """Whether a DataFrame holds the images themselves, and not their paths."""
     return len(frame) > 0 and any(map(_holds_pixels, frame.iloc[0]))
 
 
@@ -126,7 +126,7 @@ def _image_key(name: str, item: Mapping[str, Any], options: ReadOptions) -> str:
     keys = options.chosen("file", list(item), name) or list(filter(means_file, keys)) or keys
     if not keys:
         raise ValueError(f"The dicts of {name} hold no image, only {listing(item)}. Add 'image'.")
-    return the_only("file", keys, name)
+    return single_column("file", keys, name)
 
 
 def _from_dicts(
@@ -138,8 +138,8 @@ def _from_dicts(
     others = [key for key in plain if key != options.group]
     if not with_labels or not others:
         return images
-    keys = options.chosen("label", plain, name) or meaning_labels(others) or others
-    label = the_only("label", keys, name)
+    keys = options.chosen("label", plain, name) or label_headings(others) or others
+    label = single_column("label", keys, name)
     each = (items[i] for i in range(len(items)))
     rows = [[_plain(item.get(key)) for key in plain] for item in each]
     cells = pd.DataFrame(rows, columns=plain, dtype=object)
@@ -162,7 +162,7 @@ def _from_dataset(dataset: Any, with_labels: bool, options: ReadOptions) -> Imag
         return as_given(name, images.pictures, labels, _class_names(dataset, None))
     return _named(images, dataset, labels, None)
 
-# %% ../../nbs/data/memory.ipynb #77d35669
+# %% ../../nbs/data/memory.ipynb #d7df243a
 def _is_one_image(data: Any) -> bool:
     if not isinstance(data, np.ndarray | torch.Tensor):
         return isinstance(data, Image.Image)
@@ -181,7 +181,7 @@ def _question_shape(image: Any) -> None:
 
 
 def _is_pair(data: Any) -> bool:
-    """Images and their labels, and not two images."""
+    """Whether `data` is a tuple of images and their labels, and not of two images."""
     if not isinstance(data, tuple) or len(data) != 2 or not pd.api.types.is_list_like(data[1]):
         return False
     if _holds_pixels(data[1]):  # a grey image, or a row of labels for each image
@@ -194,7 +194,7 @@ def _is_pair(data: Any) -> bool:
 
 
 def from_memory(data: Any, split: str | None = None, options: ReadOptions = AUTO) -> ImageDataset:
-    """One image, a list or array of them, (images, labels), a Dataset or a DataFrame."""
+    """Open an image, a list or array of images, (images, labels), a Dataset or a DataFrame."""
     if isinstance(data, pd.DataFrame):
         if has_pixels(data):
             rows = data.to_dict("records")

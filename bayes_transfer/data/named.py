@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'split_path', 'VOC_CLASSES', 'NAMED_MASKS', 'download', 'pets_list',
            'check_split', 'is_name', 'Pairs', 'open_images', 'open_with', 'has_validation']
 
-# %% ../../nbs/data/named.ipynb #d8f8d253
+# %% ../../nbs/data/named.ipynb #c38b4d57
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -21,18 +21,18 @@ import pandas as pd
 import scipy
 from torchvision import datasets
 
-from ..basics.checks import one_of
 from . import dataset, folders, memory
 from .dataset import ImageDataset
 from .files import IMAGE_SUFFIXES, suffix_of
 from .labels import has_split
 from .options import AUTO, ReadOptions
 from .tables import TABLE_SUFFIXES
-from ..storage.files import atomic, data_root
+from ..utils.checks import one_of
+from ..utils.files import atomic, data_root
 
-# %% ../../nbs/data/named.ipynb #e1c23329
+# %% ../../nbs/data/named.ipynb #d02c2561
 def download(name: str, fetch: Callable[..., Any], **options: Any) -> Any:
-    """Call a torchvision data set, turning any failure into advice."""
+    """Load a torchvision data set, downloading it if need be, and turn a failure into advice."""
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(30)  # torchvision sets none, and would wait for ever
     try:
@@ -55,7 +55,7 @@ def _cifar(name: str, split: str) -> ImageDataset:
 
 
 def pets_list(root: Path, split: str) -> list[str]:
-    """The image names of one of Oxford-IIIT Pet's official splits."""
+    """List the image names in one of Oxford-IIIT Pet's official splits."""
     path = root / "annotations" / ("test.txt" if split == "test" else "trainval.txt")
     if not path.exists():
         download("pets", datasets.OxfordIIITPet)
@@ -123,7 +123,7 @@ def _cifar10_1(split: str) -> ImageDataset:
         arrays.append(np.load(path, allow_pickle=False))
     return dataset.from_arrays("cifar10.1", arrays[0], arrays[1], CIFAR10_CLASSES)
 
-# %% ../../nbs/data/named.ipynb #41d593d9
+# %% ../../nbs/data/named.ipynb #5b0d489f
 NAMED: dict[str, Callable[[str], ImageDataset]] = {
     "cifar10": partial(_cifar, "cifar10"),
     "cifar100": partial(_cifar, "cifar100"),
@@ -147,7 +147,7 @@ def check_split(name: str, split: str | None) -> None:
 
 
 def is_name(data: Any) -> bool:
-    """A bare word names a data set, unless a file or folder of that name is here."""
+    """Whether `data` is a bare word that is no file or folder here, and so may name a data set."""
     return isinstance(data, str) and Path(data).name == data and not Path(data).exists()
 
 # %% ../../nbs/data/named.ipynb #b850aa93
@@ -211,9 +211,9 @@ NAMED_MASKS: dict[str, Callable[[str], Pairs]] = {
     "pets": _trimaps,
 }
 
-# %% ../../nbs/data/named.ipynb #64c99ca2
+# %% ../../nbs/data/named.ipynb #acba802d
 def _is_several(data: Any) -> bool:
-    """Whether it is a list of paths, and not only of image files."""
+    """Whether `data` is a list of paths that includes a folder, a table or an `.npz`."""
     if not isinstance(data, list | tuple) or not all(
         isinstance(p, str | os.PathLike) for p in data
     ):
@@ -233,11 +233,15 @@ def _from_several(paths: Sequence[Any], split: str | None, options: ReadOptions)
 
 
 def open_images(data: Any, split: str | None = None) -> ImageDataset:
-    """Any supported data. `split` chooses within a named set, or a folder that has `train/`."""
+    """Open any supported data as an `ImageDataset`, with the default reading options.
+
+    `split` chooses within a named set, a folder that has `train/`, or a table with splits.
+    """
     return open_with(AUTO, data, split)
 
 
 def open_with(options: ReadOptions, data: Any, split: str | None = None) -> ImageDataset:
+    """Open any supported data, or one split of it, with these reading options."""
     if isinstance(data, ImageDataset):
         return data
     if is_name(data) and (data in NAMED or not Path(data).suffix):

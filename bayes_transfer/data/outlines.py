@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Size', 'Covered', 'BACKGROUND', 'LINE', 'run_lengths', 'polygons', 'relative_polygon', 'ellipse', 'rectangle',
-           'patch', 'pen_stroke', 'Shape', 'Outlines', 'class_names', 'oriented']
+           'patch', 'labelme_shape', 'Shape', 'Outlines', 'class_names', 'oriented']
 
-# %% ../../nbs/data/outlines.ipynb #f2ca97da
+# %% ../../nbs/data/outlines.ipynb #dfbf9931
 import math
 import warnings
 from base64 import b64decode
@@ -22,28 +22,31 @@ import scipy
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 
-from ..basics.checks import library, listing
-from ..basics.progress import log
 from .dataset import folded
 from .images import Picture
-from .masks import IGNORED, VOID_NAMES, Reading
+from .masks import IGNORED, VOID_NAMES, LabelMap
 from .options import CHOICES
+from ..utils.checks import library, listing
+from ..utils.progress import log
 
-# %% ../../nbs/data/outlines.ipynb #2c4927c5
+# %% ../../nbs/data/outlines.ipynb #af265c0e
 Size = tuple[int, int]  # height and width
 Covered = NDArray[np.bool_]
 BACKGROUND, LINE = "background", 10
 
 
 def _corners(given: Any, size: Size) -> NDArray[np.float64]:
-    """A rasteriser walks along every edge, and a wild corner would take all the memory."""
+    """Parse corners as rows of x and y, refusing any that lie far outside the image.
+
+    A rasteriser walks along every edge, so such a corner would take all the memory.
+    """
     if not (abs(corners := np.array(given, float)) < 10 * sum(size)).all():
         raise ValueError("a corner is not a number, or lies far outside the image")
     return corners.reshape(-1, 2)
 
 
 def run_lengths(encoded: Any, size: Size) -> Covered:
-    """COCO's run-length encoding, compressed or not."""
+    """Decode a mask from COCO's run-length encoding, compressed or not."""
     tools = library("pycocotools.mask", "pycocotools", "An annotation file")
     if tuple(encoded["size"]) != size:
         raise ValueError(f"a run-length mask has the size {encoded['size']}, and not {list(size)}")
@@ -54,7 +57,10 @@ def run_lengths(encoded: Any, size: Size) -> Covered:
 
 
 def polygons(parts: Sequence[Any], size: Size) -> Covered:
-    """Polygons whose corners are x and y in pixels. One of under three corners covers nothing."""
+    """Fill polygons whose corners are x and y in pixels.
+
+    One of under three corners covers nothing.
+    """
     tools = library("pycocotools.mask", "pycocotools", "An annotation file")
     flat = [corners.ravel().tolist() for part in parts if len(corners := _corners(part, size)) > 2]
     if not flat:
@@ -63,7 +69,7 @@ def polygons(parts: Sequence[Any], size: Size) -> Covered:
 
 
 def relative_polygon(corners: Any, size: Size) -> Covered:
-    """A polygon whose corners run from 0 to 1."""
+    """Fill a polygon whose corners are fractions of the image's width and height, as in YOLO."""
     if (abs(np.subtract(corners, 0.5)) > 1).any():
         raise ValueError("its corners do not run from 0 to 1, as YOLO's must")
     return polygons([np.reshape(corners, (-1, 2)) * size[::-1]], size)
@@ -72,27 +78,30 @@ def relative_polygon(corners: Any, size: Size) -> Covered:
 def ellipse(
     x: float, y: float, across: float, down: float, angle: float = 0, corners: int = 90
 ) -> list[Any]:
-    """The corners of an ellipse with these radii, turned clockwise by an angle in radians."""
+    """Make a polygon of an ellipse with these radii, turned clockwise by an angle in radians."""
     steps = np.exp(2j * np.pi * (np.arange(corners) + 0.5) / corners)
     points = (across * steps.real + 1j * down * steps.imag) * np.exp(1j * angle)
     return [np.c_[x + points.real, y + points.imag]]
 
 
 def rectangle(left: float, top: float, right: float, bottom: float, angle: float = 0) -> list[Any]:
-    """The corners of a rectangle that is turned about its centre."""
+    """Make a polygon of a rectangle, turned about its centre by an angle in radians."""
     radii = (right - left) / 2**0.5, (bottom - top) / 2**0.5
     return [np.round(ellipse((left + right) / 2, (top + bottom) / 2, *radii, angle, 4)[0], 6)]
 
 
 def patch(pixels: Any, left: int, top: int, size: Size) -> Covered:
-    """A small mask, with its corner at some place."""
+    """Paste a small mask into an empty one of `size`, with its top left corner at (left, top)."""
     canvas = Image.new("1", size[::-1])
     canvas.paste(1, (left, top), Image.fromarray(np.asarray(pixels, bool)))
     return np.asarray(canvas)
 
 
-def pen_stroke(kind: str, given: Any, picture: str | None, size: Size) -> Covered:
-    """One of LabelMe's shapes. Lines and points are 10 px wide. A "mask" has a PNG in base 64."""
+def labelme_shape(kind: str, given: Any, picture: str | None, size: Size) -> Covered:
+    """Draw a shape as LabelMe does, and return the pixels that it covers.
+
+    Lines and points are 10 px wide. For the kind "mask", `picture` is a PNG in base 64.
+    """
     pen = ImageDraw.Draw(canvas := Image.new("1", size[::-1]))
     points = [(x, y) for x, y in _corners(given, size).tolist()]
     if kind == "mask":
@@ -115,19 +124,19 @@ def pen_stroke(kind: str, given: Any, picture: str | None, size: Size) -> Covere
 
 
 class Shape(NamedTuple):
-    """A class's name, and a function from an image's size to the pixels that are covered."""
+    """An annotated shape: its class's name, and a function from image size to covered pixels."""
 
     label: str
     draw: Callable[[Size], Covered]
 
-# %% ../../nbs/data/outlines.ipynb #56f847a4
+# %% ../../nbs/data/outlines.ipynb #c5040ae4
 def _name(label: Any) -> str:
     name = str(label).strip()
     return BACKGROUND if folded(name).strip("_") == BACKGROUND else name
 
 
 def _stacked(shapes: Sequence[Shape], size: Size) -> NDArray[np.int32]:
-    """For each pixel, the number of the shape on top, from 1."""
+    """Draw the shapes, giving each pixel the number of the one on top, from 1, or 0 for none."""
     top, areas = np.zeros(size, np.int32), np.zeros(len(shapes) + 1, np.int64)
     for number, shape in enumerate(shapes, 1):
         under = top[covered := shape.draw(size)]
@@ -140,7 +149,7 @@ def _stacked(shapes: Sequence[Shape], size: Size) -> NDArray[np.int32]:
 
 
 def _stored_size_and_turn(image: Path) -> tuple[Size, int]:
-    """From its header, where Pillow knows the format. The turn is EXIF's orientation."""
+    """Read an image's stored size and EXIF orientation, from its header if Pillow knows it."""
     with suppress(OSError), Image.open(image) as file:
         return (file.height, file.width), int(file.getexif().get(ExifTags.Base.Orientation, 1))
     width, height = Picture(str(image), image).open().size
@@ -149,7 +158,7 @@ def _stored_size_and_turn(image: Path) -> tuple[Size, int]:
 
 @dataclass(frozen=True, eq=False)
 class Outlines:
-    """One image's shapes. It is a mask once it has a `reading`."""
+    """The annotated shapes of one image, which can be opened as a mask once it has a `reading`."""
 
     path: Path
     image: Path
@@ -159,7 +168,7 @@ class Outlines:
     reading: Any = None
 
     def _number(self, name: str) -> int:
-        reading: Reading = self.reading
+        reading: LabelMap = self.reading
         if folded(name) in (known := [folded(each) for each in reading.classes]):
             return known.index(folded(name))
         if folded(name) in (*VOID_NAMES, *map(folded, reading.ignored)):
@@ -167,7 +176,7 @@ class Outlines:
         raise ValueError(f"{name!r} is not among the classes ({listing(reading.classes)})")
 
     def on_top(self) -> NDArray[np.int32]:
-        """For each pixel of the upright image, the number of its shape, from 1."""
+        """Draw the shapes on the upright image, numbering them from 1, with 0 for background."""
         if self.size and not self.orientation:
             return _stacked(self.shapes, self.size)
         stored, turn = _stored_size_and_turn(self.image)
@@ -181,7 +190,7 @@ class Outlines:
         return np.asarray(ImageOps.exif_transpose(drawn))
 
     def open(self) -> NDArray[np.uint8]:
-        """Each pixel's class."""
+        """Draw the mask, as the class index of each pixel."""
         try:
             names = [BACKGROUND, *(_name(shape.label) for shape in self.shapes)]
             numbers = {name: self._number(name) for name in set(names)}
@@ -193,7 +202,7 @@ class Outlines:
 
 
 def class_names(outlines: Sequence[Outlines]) -> dict[int, str]:
-    """The background, and then the shapes' labels in sorted order."""
+    """Number the classes of the outlines: background is 0, then the labels in sorted order."""
     for each in outlines:
         if any(shape.label is None or not _name(shape.label) for shape in each.shapes):
             raise ValueError(
@@ -203,7 +212,7 @@ def class_names(outlines: Sequence[Outlines]) -> dict[int, str]:
     spelling = {folded(name): name for name in reversed(labels) if name != BACKGROUND}
     return dict(enumerate([BACKGROUND, *sorted(spelling.values())]))
 
-# %% ../../nbs/data/outlines.ipynb #e7a59c71
+# %% ../../nbs/data/outlines.ipynb #c1ae80d3
 def _is_listed_unturned(outlines: Outlines) -> bool:
     with suppress(ValueError):  # an unreadable image is named later
         stored, turn = _stored_size_and_turn(outlines.image)
@@ -212,7 +221,7 @@ def _is_listed_unturned(outlines: Outlines) -> bool:
 
 
 def _edge_strength(outlines: Outlines) -> float:
-    """The image's mean gradient along the outlines."""
+    """Measure the image's mean gradient along its outlines."""
     image = Picture(str(outlines.image), outlines.image).open()
     image.thumbnail((256, 256))
     with suppress(KeyError, IndexError, TypeError, ValueError):
@@ -245,7 +254,10 @@ def _shown_orientation(doubtful: Sequence[Outlines]) -> str:
 
 
 def oriented(outlines: Sequence[Outlines], orientation: str | None) -> list[Outlines]:
-    """The outlines, with an orientation for those whose photo is listed before its EXIF turn."""
+    """Set the orientation of outlines whose photo is listed with its size before EXIF rotation.
+
+    Without `orientation`, the one that best follows the photos' edges is chosen.
+    """
     doubtful = dict.fromkeys(filter(_is_listed_unturned, outlines))
     way = orientation or (_shown_orientation(list(doubtful)) if doubtful else None)
     return [replace(each, orientation=way) if each in doubtful else each for each in outlines]

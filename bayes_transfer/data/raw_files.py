@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_PIXELS', 'MOST_BYTES', 'UNREADABLE', 'TIFF_SIGNATURES', 'check_size', 'read_tiff', 'read_raw']
 
-# %% ../../nbs/data/raw_files.ipynb #fa5bde11
+# %% ../../nbs/data/raw_files.ipynb #cf457e2e
 import struct
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from ..basics.checks import library
 from .windows import Array, RawImage
+from ..utils.checks import library
 
-# %% ../../nbs/data/raw_files.ipynb #a91853c4
+# %% ../../nbs/data/raw_files.ipynb #ea4043bd
 MOST_PIXELS, MOST_BYTES = 160_000_000, 2 * 10**9
 # What decoders raise. imagecodecs' own errors are RuntimeErrors.
 UNREADABLE = (
@@ -45,18 +45,18 @@ def check_size(pixels: int, size: int = 0) -> None:
 
 
 def _without(values: Array, missing: Array) -> Array:
-    """The values, with NaN where they are missing."""
+    """Return the values with NaN where they are missing."""
     return np.where(missing, np.float32("nan"), values) if missing.any() else values
 
 
 def _with_alpha(values: Array, bits: int, colours: int) -> RawImage:
-    """An image whose first channel after its `colours`, if it has one, is its opacity."""
+    """Make a `RawImage` whose alpha is the channel after its `colours`, if there is one."""
     alpha = values[..., colours : colours + 1].astype(np.float32) / max(2**bits - 1, 1)
     return RawImage(values[..., :colours], bits, alpha=alpha.clip(0, 1) if alpha.size else None)
 
-# %% ../../nbs/data/raw_files.ipynb #fa9ed3d6
+# %% ../../nbs/data/raw_files.ipynb #bd2ba61e
 def _is_ordinary(file: Any) -> bool:
-    """Whether Pillow reads a TIFF as it is meant."""
+    """Whether a TIFF is a single picture of up to 8 bits, which Pillow reads correctly."""
     page, alpha = file.series[0].keyframe, bool({1, 2} & {*file.series[0].keyframe.extrasamples})
     # Without the tag zero is black, as those who leave it out mean. Pillow would say white.
     kind = getattr(page.tags.valueof("PhotometricInterpretation"), "name", None)
@@ -67,14 +67,14 @@ def _is_ordinary(file: Any) -> bool:
 
 
 def _stack(file: Any) -> list[Any]:
-    """The first series, or all of them if they are like pages that were appended one by one."""
+    """List a TIFF's first series, or all of them if they are like pages appended one by one."""
     first = file.series[0]
     alike = all((each.shape, each.dtype) == (first.shape, first.dtype) for each in file.series)
     return list(file.series) if alike and first.ndim == 2 else [first]
 
 
 def _upright(values: Array, orientation: int) -> Array:
-    """By the Orientation tag of TIFF and EXIF."""
+    """Turn and mirror the values as the Orientation tag of TIFF and EXIF says."""
     values = values.swapaxes(0, 1) if orientation > 4 else values
     return values[
         :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1
@@ -90,7 +90,7 @@ def _tiff_alpha(values: Array, bits: int) -> RawImage:
 
 
 def read_tiff(path: Path, is_mask: bool = False) -> RawImage | None:
-    """The values of a TIFF file. It is None for an ordinary picture."""
+    """Read the values of a TIFF file, or return None for an ordinary 8-bit picture."""
     with library("tifffile", "tifffile", "TIFF").TiffFile(path) as file:
         stack, axes, page = _stack(file), file.series[0].axes, file.series[0].keyframe
         check_size(page.imagelength * page.imagewidth, sum(each.nbytes for each in stack))
@@ -124,12 +124,12 @@ def read_tiff(path: Path, is_mask: bool = False) -> RawImage | None:
 
 
 def _equal(values: Array, number: float) -> Array:
-    """Where the values equal a number that was written as text, and so may have been rounded."""
+    """Flag the values that equal a number which was written as text, and so may be rounded."""
     if values.dtype.kind != "f":
         return np.asarray(values == number)
     return np.isclose(values.astype(float), number, rtol=1e-5, atol=0)
 
-# %% ../../nbs/data/raw_files.ipynb #1d2eba7e
+# %% ../../nbs/data/raw_files.ipynb #c1ef3e0a
 def _padding(file: Any, stored: Array) -> Array:
     first = file.get("PixelPaddingValue")
     if not isinstance(first, int):
@@ -141,7 +141,7 @@ def _padding(file: Any, stored: Array) -> Array:
 
 
 def _transformation(file: Any, frame: int) -> Any:
-    """The part of the file that holds a frame's modality LUT or rescale."""
+    """Find the part of a DICOM file that holds a frame's modality LUT or rescale."""
     own = list(file.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
     for group in [*own, *(file.get("SharedFunctionalGroupsSequence") or [])]:
         if found := group.get("PixelValueTransformationSequence"):
@@ -182,7 +182,7 @@ def _dicom(path: Path) -> RawImage:
     values = np.moveaxis(_without(values, _padding(file, stored)), 0, 2).reshape(*shape, -1)
     return RawImage(values, bits if is_counts else 0, inverted=kind == "MONOCHROME1")
 
-# %% ../../nbs/data/raw_files.ipynb #3be40639
+# %% ../../nbs/data/raw_files.ipynb #b7d0b357
 def _png(path: Path, head: bytes) -> RawImage:
     check_size(int.from_bytes(head[16:20]) * int.from_bytes(head[20:24]))
     with Image.open(path) as image:
@@ -195,7 +195,7 @@ def _png(path: Path, head: bytes) -> RawImage:
 
 
 def read_raw(path: Path) -> RawImage | None:
-    """The values of a scientific file. It is None for an ordinary picture."""
+    """Read the values of a DICOM, TIFF or 16-bit PNG file. An ordinary picture gives None."""
     check_size(0, path.stat().st_size)
     with path.open("rb") as file:
         head = file.read(132)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Flags', 'PARTS', 'Use', 'Overlap', 'filters_in', 'in_filters', 'SeenImages']
 
-# %% ../../nbs/data/seen.ipynb #b5a71b2a
+# %% ../../nbs/data/seen.ipynb #09274b1c
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -14,8 +14,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..basics.bloom import BloomFilter
-from ..basics.splits import Indices
 from bayes_transfer.data.copies import (
     FURTHEST,
     HASH_BYTES,
@@ -26,13 +24,15 @@ from bayes_transfer.data.copies import (
     near_copies,
 )
 from .images import Picture
+from ..utils.bloom import BloomFilter
+from ..utils.splits import Indices
 
-# %% ../../nbs/data/seen.ipynb #9c424e82
+# %% ../../nbs/data/seen.ipynb #c12af15e
 Flags = NDArray[np.bool_]
 
 
 class Use(StrEnum):
-    """What a model did with an image."""
+    """What a model used an image for."""
 
     HEAD = "head"
     FINE_TUNING = "fine-tuning"
@@ -42,18 +42,21 @@ class Use(StrEnum):
 
 
 class Overlap(NamedTuple):
-    """For each of some images, how a model knows it already. At most one of these is true."""
+    """Flags of how a model already knows each of some images. At most one is true for each."""
 
-    trained_on: Flags  # it or a copy, by this model or by the source of its prior
-    same_group: Flags
+    trained_on: Flags  # it or a copy trained this model, or the source of its prior
+    same_group: Flags  # it shares a group with a training image
     calibrated_on: Flags
 
-# %% ../../nbs/data/seen.ipynb #09119669
+# %% ../../nbs/data/seen.ipynb #7d2d7df8
 PARTS = 8
 
 
 def _keys(key: str, hashed: Hashes) -> list[str]:
-    """The id, and each part of the hash. Interleaving gives every part all the frequencies."""
+    """List an image's Bloom filter keys: its id, and each part of its hash.
+
+    The parts are interleaved, so that each has all the frequencies.
+    """
     parts = [hashed[start::PARTS] for start in range(PARTS)]
     return [key, *(f"{i}:{p.tobytes().hex()}" if p.any() else key for i, p in enumerate(parts))]
 
@@ -65,22 +68,22 @@ def _filter_of(found: Fingerprints) -> BloomFilter:
 
 
 def filters_in(facts: Mapping[str, Any], key: str = "seen") -> tuple[BloomFilter, ...]:
-    """The filters that are stored under a key, such as those in a prior's `info`."""
+    """Load the Bloom filters that are stored under a key, such as those in a prior's `info`."""
     return tuple(map(BloomFilter, facts.get(key, ())))
 
 
 def in_filters(found: Fingerprints, filters: Sequence[BloomFilter]) -> Flags:
-    """Whether any of the filters holds each image, or a copy of it."""
+    """Flag each image that any of the Bloom filters holds, itself or as a near-duplicate."""
     held = np.zeros(len(found.ids), bool)
     keys = [key for row in zip(*found, strict=True) for key in _keys(*row)] if filters else []
     for each in filters:
         held |= each.holds(keys).reshape(-1, 1 + PARTS).any(1)
     return held
 
-# %% ../../nbs/data/seen.ipynb #b0a870a6
+# %% ../../nbs/data/seen.ipynb #9895fcb1
 @dataclass(frozen=True, eq=False)
 class SeenImages:
-    """The images that a model has seen, one row each, and those behind its priors."""
+    """A record of the images that a model has seen, a row each, and those behind its priors."""
 
     fingerprints: Fingerprints
     groups: list[str]  # as the user named them; empty for an image in none
@@ -91,12 +94,12 @@ class SeenImages:
 
     @classmethod
     def of(cls, found: Fingerprints, groups: Sequence[str] = (), use: Use = Use.HEAD) -> Self:
-        """The record of images that all have one use."""
+        """Make the record of images that all have one use."""
         return cls(found, list(groups) or [""] * len(found.ids), [use] * len(found.ids))
 
     @classmethod
     def of_ids(cls, ids: Sequence[str], groups: Sequence[str] = ()) -> Self:
-        """The record of images whose hashes are not known."""
+        """Make the record of training images from their ids, when their hashes are not known."""
         return cls.of(Fingerprints(list(ids), np.zeros((len(ids), HASH_BYTES), np.uint8)), groups)
 
     def __len__(self) -> int:
@@ -108,16 +111,16 @@ class SeenImages:
         return self.fingerprints.ids
 
     def used_for(self, *uses: Use) -> Flags:
-        """Whether each image has one of these uses."""
+        """Flag each image that has one of these uses."""
         return np.array([use in uses for use in self.uses], bool)
 
     def with_use(self, rows: Iterable[int], use: Use) -> Self:
-        """The same record, in which these rows have another use."""
+        """Return a copy of the record in which these rows have the use `use`."""
         chosen = set(rows)
         return replace(self, uses=[use if i in chosen else u for i, u in enumerate(self.uses)])
 
     def subset(self, rows: Indices) -> Self:
-        """Some of the rows, with the same priors."""
+        """Select some rows of the record, keeping its Bloom filters."""
         groups, uses = ([column[row] for row in rows] for column in (self.groups, self.uses))
         return replace(self, fingerprints=self.fingerprints.subset(rows), groups=groups, uses=uses)
 
@@ -128,26 +131,26 @@ class SeenImages:
         return replace(self, fingerprints=both, groups=groups, uses=uses)
 
     def training(self) -> Self:
-        """Without the images that only calibrated the model."""
+        """Return the record without the images that only calibrated the model."""
         return self.subset(np.flatnonzero(~self.used_for(Use.CALIBRATION)))
 
     def absorbing(self, priors: Sequence[BloomFilter], use: Use = Use.PRIOR) -> Self:
-        """The record under a prior. The images that the prior has seen get this use."""
+        """Return the record under a prior's Bloom filters, giving `use` to the images in them."""
         marked = self.with_use(np.flatnonzero(in_filters(self.fingerprints, priors)), use)
         return replace(marked, priors=tuple(priors))
 
     def without_rows(self) -> Self:
-        """The record to share: it recognises the training images, and lists none."""
+        """Return a record to share, which recognises the training images but lists none."""
         own = (_filter_of(training.fingerprints),) if len(training := self.training()) else ()
         return replace(self.subset(np.arange(0)), unlisted=self.unlisted + own)
 
     def handed_on(self) -> list[str]:
-        """What a prior from this model stores of all the images behind it."""
+        """Serialise Bloom filters of all the images behind the model, for a prior made from it."""
         filters = self.priors + self.without_rows().unlisted
         return list(dict.fromkeys(each.text for each in filters))
 
     def stored(self) -> dict[str, Any]:
-        """The record as JSON."""
+        """Return the record as a dict that can be saved as JSON."""
         hashes = self.fingerprints.hashes.tobytes().hex()
         rows = {"ids": self.ids, "hashes": hashes, "groups": self.groups, "uses": self.uses}
         filters = {k: [each.text for each in getattr(self, k)] for k in ("priors", "unlisted")}
@@ -155,7 +158,7 @@ class SeenImages:
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> Self:
-        """The record that `stored` wrote."""
+        """Rebuild a record from the dict that `stored` returned."""
         hashes = np.frombuffer(bytearray.fromhex(stored["hashes"]), np.uint8).reshape(
             -1, HASH_BYTES
         )
@@ -176,7 +179,10 @@ class SeenImages:
         groups: Sequence[str] = (),
         found: Fingerprints | None = None,
     ) -> Overlap:
-        """Which of these pictures are not new. `found` saves decoding them again."""
+        """Find which pictures were trained on, share a training group, or were calibrated on.
+
+        Passing their fingerprints as `found` saves decoding them again.
+        """
         found, training = found or Fingerprints.of(pictures), self.training()
         as_stored = found._replace(ids=central_ids(pictures)) if self.central else found
         trained = training._holds(as_stored) | in_filters(as_stored, self.priors + self.unlisted)

@@ -6,7 +6,7 @@
 __all__ = ['TABLE_SUFFIXES', 'MOST_BYTES', 'TOP', 'Row', 'Grid', 'Sheet', 'cell_text', 'listed_in', 'frame_sheet', 'sheets',
            'Table', 'is_index', 'read_table']
 
-# %% ../../nbs/data/tables.ipynb #e268dea3
+# %% ../../nbs/data/tables.ipynb #8b01cb4b
 import ast
 import csv
 import io
@@ -23,7 +23,6 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..basics.checks import library, listing
 from . import dataset
 from .dataset import folded
 from .files import IMAGE_SUFFIXES, Finder, suffix_of
@@ -31,13 +30,14 @@ from bayes_transfer.data.options import (
     AUTO,
     ROLES,
     ReadOptions,
-    meaning_labels,
+    label_headings,
     means_file,
-    the_only,
+    single_column,
 )
-from ..storage.files import unescaped
+from ..utils.checks import library, listing
+from ..utils.files import unescaped
 
-# %% ../../nbs/data/tables.ipynb #5cfed93f
+# %% ../../nbs/data/tables.ipynb #eb4cc5b1
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".jsonl", ".ndjson", ".json"}
 MOST_BYTES = 200 * 10**6
 TOP = 200  # rows that are looked at to choose a sheet, its heading and its column of files
@@ -46,11 +46,13 @@ Grid = list[Row]
 
 
 class Sheet(NamedTuple):
-    rows: Callable[[int | None], Grid]  # about this many, or all, without the empty ones
-    title: str = ""  # a worksheet's
+    """One way to read a table as rows of text: a worksheet, or text split by one delimiter."""
+
+    rows: Callable[[int | None], Grid]  # gives about this many rows, or all, without empty ones
+    title: str = ""  # the worksheet's name
     headed: bool = False  # whether the first row is known to be the heading
     guessed: str | None = None  # the encoding, unless it is UTF-8 or was given
-    delimiter: str = ""  # a text file's
+    delimiter: str = ""  # what separates a text file's cells
     quoted: frozenset[str] = frozenset()  # the headings of typed columns that hold text
 
 
@@ -61,9 +63,9 @@ def _tidy(rows: Iterable[Iterable[str]]) -> Grid:
 def _first(grid: Grid, count: int | None) -> Grid:
     return grid[:count]
 
-# %% ../../nbs/data/tables.ipynb #e7f2b630
+# %% ../../nbs/data/tables.ipynb #73e2183d
 def _text(path: Path, options: ReadOptions) -> tuple[str, str | None]:
-    """The text, and the encoding if that is in doubt."""
+    """Decode a file, giving its text, and its encoding if that was only guessed."""
     advice = "Save it as CSV in UTF-8, or pass the right encoding= (--encoding)."
     if options.encoding:
         try:
@@ -83,9 +85,9 @@ def _separated(path: Path, lines: list[str], separator: str, count: int | None) 
     except csv.Error as error:
         raise ValueError(f"Cannot read {path} ({error}). Look for an unclosed quote.") from None
 
-# %% ../../nbs/data/tables.ipynb #b522587b
+# %% ../../nbs/data/tables.ipynb #d30c26e9
 def cell_text(value: Any) -> str:
-    """A typed value, as a cell of a text file would hold it."""
+    """Write a typed value as text, as a cell of a CSV file would hold it."""
     if isinstance(value, str):
         return value
     if isinstance(value, dict):
@@ -98,7 +100,10 @@ def cell_text(value: Any) -> str:
 
 
 def listed_in(text: str) -> list[str] | None:
-    """The entries of a cell that holds a list, as JSON, Python, NumPy or Label Studio writes it."""
+    """Parse a cell that holds a list, as JSON, Python, NumPy or Label Studio writes it.
+
+    Any other cell gives None.
+    """
     if text[:1] + text[-1:] not in ("[]", "()", "{}"):
         return None
     # NumPy prints no commas, and Python would join its entries into one.
@@ -116,7 +121,7 @@ def listed_in(text: str) -> list[str] | None:
 
 
 def frame_sheet(frame: pd.DataFrame) -> Sheet:
-    """A DataFrame's cells, with an index that has a meaning as one more column."""
+    """Convert a DataFrame to a `Sheet`. A named or non-integer index becomes a column."""
     if frame.index.name or not pd.api.types.is_integer_dtype(frame.index):
         frame = frame.reset_index(allow_duplicates=True)
     rows = [frame.columns, *frame.itertuples(index=False, name=None)]
@@ -150,7 +155,10 @@ def _worksheets(path: Path) -> list[Sheet]:
 
 
 def sheets(path: Path, options: ReadOptions) -> list[Sheet]:
-    """Each worksheet of a file, or its text by each separator, the commonest separator first."""
+    """List a file's candidate sheets: each worksheet, or its text split by each delimiter.
+
+    The commonest delimiter comes first. A JSON file gives one sheet.
+    """
     dataset.check_bytes(path, MOST_BYTES)
     if zipfile.is_zipfile(path) or path.suffix.lower() == ".xls":
         return _worksheets(path)
@@ -164,17 +172,17 @@ def sheets(path: Path, options: ReadOptions) -> list[Sheet]:
         for each in separators
     ]
 
-# %% ../../nbs/data/tables.ipynb #9960e415
+# %% ../../nbs/data/tables.ipynb #c1922b45
 @dataclass(frozen=True, eq=False)
 class Table:
-    """The rows of a table that name images."""
+    """The rows of a table that name images, as text, with what is needed to find the files."""
 
     name: str
     cells: pd.DataFrame  # text, under unique headings
     file: str  # the heading of the files
     finder: Finder
     options: ReadOptions
-    doubts: list[str]  # to warn of, if the table is used
+    doubts: list[str]  # warnings to give if the table is used
     sheet: Sheet
     headed: int  # the number of columns up to the last one with a heading, or all if none has
 
@@ -188,7 +196,7 @@ def _names_image(cell: str, finder: Finder) -> bool:
 
 
 def _scores(offered: list[Sheet], finder: Finder) -> dict[Sheet, tuple[int, int]]:
-    """How many rows name a file that is there, and how many name one at all."""
+    """Count each sheet's top rows that name an existing image, and that have an image suffix."""
     tops = {sheet: sheet.rows(TOP) for sheet in offered}
     # Searching a large folder is slow, and is needless if the paths are right as they stand.
     exact = any(finder.exact(cell) for top in tops.values() for row in top for cell in row)
@@ -198,9 +206,9 @@ def _scores(offered: list[Sheet], finder: Finder) -> dict[Sheet, tuple[int, int]
         for sheet, top in tops.items()
     }
 
-# %% ../../nbs/data/tables.ipynb #03f1e832
+# %% ../../nbs/data/tables.ipynb #f29837ea
 def _heading_row(top: Grid, finder: Finder, options: ReadOptions) -> int:
-    """-1 if there is none."""
+    """Find the index of the row of headings, or -1 if there is none."""
     wanted = {folded(heading) for role in ROLES for heading in options.wanted(role)}
 
     def files(row: Row) -> int:
@@ -210,7 +218,7 @@ def _heading_row(top: Grid, finder: Finder, options: ReadOptions) -> int:
         return any(map(_has_suffix, row)) or (not files(row) and any(map(finder.matches, row)))
 
     def known(row: Row) -> int:
-        return files(row) + len(meaning_labels(row))
+        return files(row) + len(label_headings(row))
 
     def recurs(row: Row) -> bool:  # as a label does, and a heading does not
         below = (zip(row, other, strict=False) for other in top[first:] if other != row)
@@ -222,7 +230,7 @@ def _heading_row(top: Grid, finder: Finder, options: ReadOptions) -> int:
 
 
 def _framed(heading: Row, rows: Grid) -> pd.DataFrame:
-    """A column whose heading is blank or shared is called by its place."""
+    """Build a DataFrame, naming a column by its position if its heading is blank or shared."""
     grid, counts = [heading, *rows], Counter(heading)
     width = max(map(len, grid))
     cells = pd.DataFrame([row + ("",) * (width - len(row)) for row in grid], dtype=object)
@@ -232,8 +240,9 @@ def _framed(heading: Row, rows: Grid) -> pd.DataFrame:
     ]
     return cells.iloc[1:]
 
-# %% ../../nbs/data/tables.ipynb #cd50c2d0
+# %% ../../nbs/data/tables.ipynb #a988a2d3
 def is_index(column: pd.Series) -> bool:
+    """Whether a column looks like the row index that pandas writes to a file."""
     unnamed = re.fullmatch(r"column 1|unnamed: \d+(\.\d+)?|index|level_0", folded(column.name))
     return bool(unnamed) and column.is_unique and all(map(str.isdigit, column))
 
@@ -249,16 +258,16 @@ def _file_column(name: str, cells: pd.DataFrame, headed: bool, finder: Finder) -
             not (headed and is_index(cells[h])),
             counts[h] > 0,
             suffixed[h],
-            not meaning_labels([h]),
+            not label_headings([h]),
         )
         for h in cells
         if counts[h] or suffixed[h]
     }
     best = sorted((h for h in ranks if ranks[h] == max(ranks.values())), key=lambda h: -counts[h])
     rivals = [h for h in best if 2 * counts[h] > counts[best[0]] and found[h] != found[best[0]]]
-    return the_only("file", [best[0], *rivals], name) if best else None
+    return single_column("file", [best[0], *rivals], name) if best else None
 
-# %% ../../nbs/data/tables.ipynb #5e61efd2
+# %% ../../nbs/data/tables.ipynb #e1538212
 _TOTALS = ("total", "totals", "grand total", "sum", "mean", "average")
 
 
@@ -267,7 +276,7 @@ def _quoted(rows: Grid) -> str:
 
 
 def _check_quotes(name: str, rows: Grid, finder: Finder) -> None:
-    """An unclosed quote turns the rows after it into one cell."""
+    """Refuse a table in which an unclosed quote has turned the rows after it into one cell."""
     for cell in [cell for row in rows for cell in row if "\n" in cell]:
         start, rest = cell.split("\n", 1)
         if any(finder.matches(piece.strip()) for piece in re.split(r"[,;\t|\n]", rest)):
@@ -275,7 +284,7 @@ def _check_quotes(name: str, rows: Grid, finder: Finder) -> None:
 
 
 def _are_notes(cells: pd.DataFrame, file: str, heading: Row, finder: Finder) -> pd.Series:
-    """Rows without a file, lone cells that name none, totals, and repeats of the heading."""
+    """Flag rows without a file, lone cells that name none, totals, and repeats of the heading."""
     lone = ((cells != "").sum(axis=1) == 1) & (cells.shape[1] > 1)
     notes = [cell for cell in cells[file][lone] if not _names_image(cell, finder)]
     repeated = [cell for cell in heading if cell == file]
@@ -297,9 +306,9 @@ def _doubts(name: str, sheet: Sheet, heading: Row, rows: Grid, left_out: Grid) -
         doubts.append(f"Left out {len(left_out)} lines of {name}, as notes: {_quoted(left_out)}.")
     return doubts
 
-# %% ../../nbs/data/tables.ipynb #f9392f13
+# %% ../../nbs/data/tables.ipynb #93a0f45b
 def read_table(source: Path | pd.DataFrame, options: ReadOptions = AUTO) -> Table:
-    """Find a table's sheet, its heading and its column of files."""
+    """Read a table from a file or a DataFrame, finding its sheet, headings and column of files."""
     if isinstance(source, Path):
         name, folder, offered = str(source), source.parent, sheets(source, options)
     else:

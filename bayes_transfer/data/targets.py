@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_TAGS', 'with_numbers', 'with_tags']
 
-# %% ../../nbs/data/targets.ipynb #627b5374
+# %% ../../nbs/data/targets.ipynb #f765f418
 import re
 import warnings
 from collections import Counter
@@ -16,16 +16,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from ..basics.checks import listing
 from .dataset import ImageDataset, ReadAs, folded, is_blank, labelled_rows
-from .labels import UNSAID, as_bits
+from .labels import MISSING_MARKS, as_bits
 from .options import AUTO, ReadOptions, is_generic
-from .plausible import question_spelling
+from .plausible import warn_of_typos
 from .tables import cell_text, listed_in
+from ..utils.checks import listing
 
-# %% ../../nbs/data/targets.ipynb #56d53409
+# %% ../../nbs/data/targets.ipynb #fa60c65b
 def _texts(images: ImageDataset) -> pd.DataFrame:
-    """The columns that hold the labels. Subfolders count as one."""
+    """Return the label columns as text. The names of subfolders count as one column."""
     if images.labels is not None:
         return pd.DataFrame({"folder": np.array(images.classes)[images.labels]})
     headings = (images.read_as or {}).get("label")
@@ -38,7 +38,7 @@ def _texts(images: ImageDataset) -> pd.DataFrame:
 
 
 def _refuse(images: ImageDataset, texts: pd.Series, bad: Sequence[bool], wanted: str) -> None:
-    """A table's rows are counted as a spreadsheet counts them, with the heading as the first."""
+    """Refuse the `bad` rows, numbering them as a spreadsheet does, with the heading as row 1."""
     places = [
         f"row {texts.index[i] + 1} ({Path(images.pictures[i].name).name}) has "
         + (repr(texts.iloc[i]) if texts.iloc[i] else "a blank")
@@ -52,22 +52,22 @@ def _refuse(images: ImageDataset, texts: pd.Series, bad: Sequence[bool], wanted:
 
 
 def _labelled(images: ImageDataset, blank: Sequence[bool]) -> ImageDataset:
-    """Without the rows of a table that have no label."""
+    """Drop the rows of a table that have no label."""
     if not any(blank) or not images.read_as or "file" not in images.read_as:
         return images
     kept = images.subset(labelled_rows(images.name, images.names, blank))
     return replace(kept, read_as=images.read_as | {"unlabelled": int(sum(blank))})
 
-# %% ../../nbs/data/targets.ipynb #b5784ed3
+# %% ../../nbs/data/targets.ipynb #98ecce3c
 def _written_with(texts: pd.Series, mark: str) -> pd.Series:
-    """Which texts are numbers, if this is the decimal mark."""
+    """Flag the texts that are numbers if `mark` is the decimal mark."""
     point, other = map(re.escape, (mark, ".,".replace(mark, "")))
     whole = rf"[1-9]\d{{0,2}}(?:{other}\d{{3}})+|\d*"
     return texts.str.fullmatch(rf"[-+]?(?:{whole})(?:{point}\d*)?(?:[eE][-+]?\d+)?")
 
 
 def _decimal_marks(images: ImageDataset, texts: pd.Series, earlier: str | None) -> str:
-    """The decimal marks that the cells show: none, one or both. It refuses an ambiguous column."""
+    """Find the decimal marks that the cells show: none, one or both. Refuse an ambiguous column."""
     point, comma = (_written_with(texts, mark) for mark in ".,")
     shown = "." * bool((point & ~comma).any()) + "," * bool((comma & ~point).any())
     doubtful = texts[point & comma & texts.str.contains("[.,]")]
@@ -89,7 +89,7 @@ def _decimal_marks(images: ImageDataset, texts: pd.Series, earlier: str | None) 
 
 
 def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageDataset:
-    """The images with the numbers that their label column holds."""
+    """Parse a data set's label column as regression targets, one number for each image."""
     if images.values is not None:
         return images
     if (cells := _texts(images)).shape[1] > 1:
@@ -97,7 +97,9 @@ def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageData
             f"Regression predicts one number, and {images.name} has {listing(cells)}. Choose one, "
             f"as in columns={{'label': {cells.columns[0]!r}}}."
         )
-    images = _labelled(images, [is_blank(t) or folded(t) in UNSAID for t in cells.iloc[:, 0]])
+    images = _labelled(
+        images, [is_blank(t) or folded(t) in MISSING_MARKS for t in cells.iloc[:, 0]]
+    )
     given = _texts(images).iloc[:, 0]
     texts = (
         given.str.normalize("NFKC")
@@ -116,7 +118,7 @@ def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageData
     values = numbers.astype(np.float32)[:, None]
     return replace(images, classes=(str(given.name),), labels=None, values=values, integers=False)
 
-# %% ../../nbs/data/targets.ipynb #85b2c712
+# %% ../../nbs/data/targets.ipynb #72a826d4
 MOST_TAGS = 2000
 
 
@@ -137,7 +139,7 @@ def _splits_at_spaces(name: str, texts: set[str], known: set[str], earlier: str 
 def _separator(
     images: ImageDataset, cells: pd.DataFrame, known: set[str], options: ReadOptions
 ) -> str:
-    """What separates the tags in a cell. It is empty if no cell is to be split."""
+    """Find what separates the tags in a cell. An empty string means that no cell is split."""
     if options.tag_separator is not None:
         return options.tag_separator
     texts = set(cells.to_numpy().ravel())
@@ -168,9 +170,9 @@ def _from_text(
         for row in cells.to_numpy()
     ]
 
-# %% ../../nbs/data/targets.ipynb #b62dbed3
+# %% ../../nbs/data/targets.ipynb #dbf90565
 def _unpacked(cells: pd.DataFrame) -> pd.DataFrame:
-    """A column for each tag, if the only column holds rows of zeros and ones of one length."""
+    """Expand a single column of equally long rows of zeros and ones into a column for each tag."""
     if cells.shape[1] > 1:
         return cells
     rows = [re.sub(r"""\.0+|[\[\]()"',;|\s]""", "", text) for text in cells.iloc[:, 0]]
@@ -187,7 +189,10 @@ def _unpacked(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def _are_bits(cells: pd.DataFrame) -> bool:
-    """A single column counts only if its heading could be a tag's name."""
+    """Whether the columns say yes or no for a tag each.
+
+    A single column counts only if its heading could be a tag's name.
+    """
     bits = cells.apply(as_bits).to_numpy()
     if cells.shape[1] > 1:
         return bool((bits >= 0).sum() > ((bits < 0) & (cells != "-1").to_numpy()).sum())
@@ -195,7 +200,7 @@ def _are_bits(cells: pd.DataFrame) -> bool:
 
 
 def _from_bits(images: ImageDataset, cells: pd.DataFrame) -> pd.DataFrame:
-    """1 for yes, 0 for no and NaN for unknown."""
+    """Parse a column for each tag, giving 1 for yes, 0 for no and NaN for unknown."""
     if cells.isin(["✓", "✔"]).any(axis=None):  # beside ticks, a cross is a no
         cells = cells.replace(["x", "X", "✗", "✘"], "no")
     bits = cells.apply(as_bits)
@@ -205,9 +210,9 @@ def _from_bits(images: ImageDataset, cells: pd.DataFrame) -> pd.DataFrame:
     only_marks = ~says_no & (says_yes | ~says_no.any())
     return bits.mask((cells == "") & only_marks, 0.0)
 
-# %% ../../nbs/data/targets.ipynb #cf5430bf
+# %% ../../nbs/data/targets.ipynb #ad614908
 def _tag_names(name: str, rows: list[dict[str, float]], known: Sequence[str]) -> list[str]:
-    """The known tags, and then the others in sorted order, each in its commonest spelling."""
+    """List the known tags, and then the others in sorted order, each in its commonest spelling."""
     counts = Counter(tag for tags in rows for tag, value in tags.items() if value == 1)
     spelling = {folded(tag): tag for tag, _ in reversed(counts.most_common())}
     others = sorted(spelling[tag] for tag in set(spelling) - set(map(folded, known)))
@@ -223,7 +228,7 @@ def _tag_names(name: str, rows: list[dict[str, float]], known: Sequence[str]) ->
 def _as_values(
     images: ImageDataset, rows: list[dict[str, float]], names: list[str], unsaid: float
 ) -> ImageDataset:
-    """A file's rows become one, in which a yes prevails."""
+    """Give each image a row of tag values. Rows for one file are merged, and a yes prevails."""
     column = {folded(tag): i for i, tag in enumerate(names)}
     places = pd.factorize(pd.Series(images.names, dtype=object))[0]
     values = np.full((places.max() + 1, len(names)), unsaid, np.float32)
@@ -238,7 +243,10 @@ def _as_values(
 def with_tags(
     images: ImageDataset, known: Sequence[str] = (), options: ReadOptions = AUTO
 ) -> ImageDataset:
-    """The images with 1, 0 or NaN for each tag: those that are `known`, and then any others."""
+    """Parse a data set's labels as tags, giving each image 1, 0 or NaN (unknown) for each tag.
+
+    The `known` tags come first, and then any others.
+    """
     if images.values is not None:
         return images
     cells, found, whole = _unpacked(_texts(images)), ReadAs(), set(map(folded, known))
@@ -254,7 +262,7 @@ def with_tags(
     names = _tag_names(images.name, rows, known)
     images = _as_values(images, rows, names, np.nan if "tag_columns" in found else 0)
     if "separator" in found:
-        question_spelling(images.name, names, images.targets.sum(0), len(known))
+        warn_of_typos(images.name, names, images.targets.sum(0), len(known))
     return replace(images, read_as=images.read_as and images.read_as | found)
 
 

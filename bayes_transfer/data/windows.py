@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Array', 'TOPS', 'EIGHT_BITS', 'MOST_CHANNELS', 'PLAIN', 'RawImage', 'Window', 'blending', 'Decoding', 'for_later']
 
-# %% ../../nbs/data/windows.ipynb #392a847c
+# %% ../../nbs/data/windows.ipynb #7fc72f0f
 import colorsys
 import warnings
 from collections import Counter, defaultdict
@@ -17,9 +17,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..basics.checks import whole
+from ..utils.checks import whole
 
-# %% ../../nbs/data/windows.ipynb #012abc33
+# %% ../../nbs/data/windows.ipynb #38249b96
 Array = NDArray[Any]
 TOPS = (1, 2**8 - 1, 2**10 - 1, 2**12 - 1, 2**14 - 1, 2**16 - 1)
 
@@ -34,24 +34,24 @@ class RawImage(NamedTuple):
 
     @property
     def is_widened(self) -> bool:
-        """Whether it is an 8-bit picture that was saved in 16 bits."""
+        """Whether the image is an 8-bit picture that was saved in 16 bits."""
         values = self.values
         return values.dtype == np.uint16 and not ((values % 257).any() and (values % 256).any())
 
     def thinned(self) -> Self:
-        """At most 128 × 128 of its pixels, which are enough to choose a window."""
+        """Subsample the image to at most 128 × 128 pixels, which are enough to choose a window."""
         every = 1 + max(self.values.shape[:2]) // 128
         return self._replace(values=self.values[::every, ::every].copy(), alpha=None)
 
-# %% ../../nbs/data/windows.ipynb #25a84f12
+# %% ../../nbs/data/windows.ipynb #59285b33
 def _inner(values: Array) -> Array:
-    """The finite values but for the least and the greatest, either of which may mark a gap."""
+    """Return the finite values but for the least and the greatest, which may stand for no data."""
     values = values[np.isfinite(values)]
     return values[(values > values.min()) & (values < values.max())] if values.size else values
 
 
 def _percentiles(values: Array) -> tuple[float, float]:
-    """The 0.1th and the 99.9th, without any value that marks a gap."""
+    """Compute the 0.1th and 99.9th percentiles, without any extreme that stands for no data."""
     values, inner = values[np.isfinite(values)].astype(float), _inner(values).astype(float)
     if inner.size and np.ptp(inner):
         low, high = np.percentile(inner, [0.1, 99.9])
@@ -67,21 +67,21 @@ def _range_for(low: float, high: float) -> tuple[float, float]:
         return 0.0, float(top)
     return low, high if high > low else low + 1
 
-# %% ../../nbs/data/windows.ipynb #fb847f1b
+# %% ../../nbs/data/windows.ipynb #9cebe91d
 class Window(NamedTuple):
-    """The values that become black and white: one of each, or one for each channel."""
+    """An intensity window: the values that become black and white, shared or for each channel."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]
-    bits: int | None = None  # of the images that it is for; None is for any
+    bits: int | None = None  # the bit depth of the images that it is for; None is for any
     inverted: bool = False
-    # Of the training images, in units of the window's width:
+    # The extremes among the training images, in units of the window's width:
     least_contrast: float = 0.0
     highest_peak: float = 1.0
 
     @classmethod
     def fitted(cls, images: Sequence[RawImage]) -> "Window":
-        """The window for some images of one depth."""
+        """Choose the window for some images of one bit depth."""
         count = max(image.values.shape[2] for image in images)
         each = [np.broadcast_to(i.values, (*i.values.shape[:2], count)) for i in images]
         pixels = np.concatenate([values.reshape(-1, count) for values in each])
@@ -97,17 +97,17 @@ class Window(NamedTuple):
 
     @property
     def is_a_whole_range(self) -> bool:
-        """Whether it spans all that some bit depth can hold."""
+        """Whether the window spans all that some bit depth can hold."""
         return self.low == (0,) and self.high[0] in TOPS
 
     def scaled(self, values: Array) -> Array:
-        """The values, such that the window runs from 0 to 1."""
+        """Rescale values so that the window runs from 0 to 1, without clipping them."""
         low, high = np.array(self.low), np.array(self.high)
-        with np.errstate(over="ignore"):  # a gap may be marked by the largest float
+        with np.errstate(over="ignore"):  # missing data may be marked by the largest float
             return np.asarray((values.astype("f4") - low.astype("f4")) / (high - low).astype("f4"))
 
     def levels(self, image: RawImage) -> Array:
-        """An image's darkest, middle and brightest values, in units of the window."""
+        """Compute an image's 0.1th, 50th and 99.9th percentiles, with the window as 0 to 1."""
         values = image.thinned().values
         scaled, inner = self.scaled(values), _inner(values)
         kept = (values >= inner.min()) & (values <= inner.max()) if inner.size else values == values
@@ -124,7 +124,7 @@ class Window(NamedTuple):
         return bool(0 < max(np.ptp(self.levels(i)) for i in images) < self.least_contrast / 4)
 
     def conversions(self, image: RawImage) -> Iterator["Window"]:
-        """This window in terms of an image of another depth or polarity, the likeliest first."""
+        """Yield the window converted to an image's bit depth and polarity, the likeliest first."""
         top, own = (max(2**bits - 1, 1) for bits in (image.bits, self.bits or 0))
         own = self.high[0] if self.is_a_whole_range else own
         for ratio in (1,) if self.bits in (None, image.bits) else (top / own, 1):
@@ -141,18 +141,18 @@ class Window(NamedTuple):
 
 EIGHT_BITS = Window((0.0,), (255.0,), 8)
 
-# %% ../../nbs/data/windows.ipynb #1aac9234
+# %% ../../nbs/data/windows.ipynb #7396d574
 MOST_CHANNELS = 16
 
 
 def blending(count: int) -> Array:
-    """A row for each channel, with its share of red, green and blue."""
+    """Make the matrix that blends `count` channels into red, green and blue, a row for each."""
     others = max(count - 3, 0)
     hues = [0, 1 / 3, 2 / 3, *(1 / 6 + i / max(3, others + -others % 3) for i in range(others))]
     colours = np.array([colorsys.hsv_to_rgb(hue % 1, 1, 1) for hue in hues[:count]], np.float32)
     return np.ones((1, 3), np.float32) if count == 1 else colours / colours.sum(0).clip(1)
 
-# %% ../../nbs/data/windows.ipynb #18d0f820
+# %% ../../nbs/data/windows.ipynb #9e722efb
 def _outside(image: RawImage, window: Window) -> str:
     low, high = _percentiles(image.thinned().values)
     return (
@@ -164,17 +164,20 @@ def _outside(image: RawImage, window: Window) -> str:
 
 @dataclass(frozen=True)
 class Decoding:
-    """How a model's images become 8-bit RGB. Without windows, each image chooses its own."""
+    """The windows and channels by which a model's images become 8-bit RGB.
+
+    Without windows, each image is given one of its own.
+    """
 
     windows: tuple[Window, ...] = ()
     channels: tuple[int, ...] | None = None
     given: bool = False  # whether the user gave the window, and so vouches for it
-    count: int = 0  # of the training files' channels; 0 for ordinary pictures
+    count: int = 0  # the number of channels in the training files; 0 for ordinary pictures
     transparent: bool = field(default=False, compare=False, repr=False)
 
     @classmethod
     def asked(cls, window: Any = None, channels: Any = None) -> Self:
-        """From `fit`'s arguments."""
+        """Check `fit`'s `window` and `channels` arguments, and build a decoding from them."""
         if channels is not None:
             channels = list(channels) if isinstance(channels, Iterable) else [channels]
             for channel in channels:
@@ -189,7 +192,7 @@ class Decoding:
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "Decoding":
-        """From what a model stored. Up to format 3, that was one window for every image."""
+        """Rebuild the decoding that a model stored. Up to format 3, that had a single window."""
         if "windows" not in stored:
             return replace(cls.asked(stored.get("window"), stored.get("channels")), given=False)
         windows = tuple(Window(tuple(w[0]), tuple(w[1]), *w[2:]) for w in stored["windows"])
@@ -198,7 +201,7 @@ class Decoding:
 
     @property
     def blends(self) -> bool:
-        """Whether the training images have other than one or three channels in use."""
+        """Whether the channels in use number other than one or three, and so are blended."""
         return (len(self.channels) if self.channels else self.count) not in (0, 1, 3)
 
     def check_count(self, count: int) -> None:
@@ -220,7 +223,7 @@ class Decoding:
             )
 
     def chosen(self, image: RawImage) -> RawImage:
-        """The image with only the channels that are used."""
+        """Return the image with only the channels that the model uses."""
         if self.windows and not (self.count or self.channels or self.given):
             image = image._replace(values=image.values[..., :3])  # format 3 left out a fourth band
         self.check_count(count := image.values.shape[2])
@@ -229,7 +232,10 @@ class Decoding:
         return image._replace(values=image.values[..., list(self.channels)])
 
     def fitted(self, images: Sequence[RawImage], ordinary: bool = False) -> Self:
-        """For these training images. `ordinary` says that there are also plain 8-bit pictures."""
+        """Fit the channel count, and a window for each bit depth, to the training images.
+
+        A window that the user gave is kept. `ordinary` says that there are also 8-bit pictures.
+        """
         counts = Counter(image.values.shape[2] for image in images)
         usable, depths = replace(self, count=max(counts, key=counts.__getitem__)), defaultdict(list)
         for image in (i for i in images if i.values.shape[2] == usable.count or not usable.blends):
@@ -244,7 +250,7 @@ class Decoding:
         return usable if self.given else replace(usable, windows=tuple(windows))
 
     def window_for(self, image: RawImage) -> Window:
-        """The window of the training images of its depth, or else another one, converted."""
+        """Choose an image's window: that of training images of its depth, or another, converted."""
         if image.bits == 8:
             return EIGHT_BITS
         if self.given or not self.windows:
@@ -261,7 +267,7 @@ class Decoding:
         raise ValueError(f"it has {_outside(image, self.windows[0])}")
 
     def apply(self, image: RawImage) -> NDArray[np.uint8]:
-        """The image in 8-bit RGB, over white where it is transparent."""
+        """Convert an image's values to 8-bit RGB, over white where it is transparent."""
         if (image := self.chosen(image)).is_widened and not self.given:
             image = image._replace(values=image.values >> 8, bits=8)
         scaled = self.window_for(image).scaled(image.values).clip(0, 1)
@@ -274,7 +280,7 @@ class Decoding:
 
 PLAIN = Decoding()
 
-# %% ../../nbs/data/windows.ipynb #ffc26f26
+# %% ../../nbs/data/windows.ipynb #754bb175
 def _for_a_model_of_8_bits(decoding: Decoding, name: str, images: Sequence[RawImage]) -> Decoding:
     found = decoding.fitted(images)
     if found.blends or not all(window.is_a_whole_range for window in found.windows):
@@ -295,7 +301,11 @@ def _for_a_model_of_8_bits(decoding: Decoding, name: str, images: Sequence[RawIm
 def for_later(
     decoding: Decoding, name: str, images: Sequence[RawImage], ordinary: bool
 ) -> Decoding:
-    """The decoding for a later set of images, of which `images` are some that are not ordinary."""
+    """Return the decoding for a later set of images, refusing one that is on another scale.
+
+    `images` is a sample of those that need a window, and `ordinary` says that the set also has
+    8-bit pictures.
+    """
     if not decoding.windows:
         return _for_a_model_of_8_bits(decoding, name, images) if images else decoding
     recorded = [window for window in decoding.windows if window.bits is not None]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Campaign']
 
-# %% ../../nbs/experiments/campaign.ipynb #72014029
+# %% ../../nbs/experiments/campaign.ipynb #ab0f0971
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -15,19 +15,22 @@ from typing import Any
 
 import pandas as pd
 
-from ..basics.progress import log
 from ..data.named import is_name, open_images
 from .jobs import Job, keys_of, run_jobs, study_of
 from .presets import get_preset
 from .records import Run
 from .study import open_splits
-from ..models.folder import INDEX
+from ..models.store import INDEX
 from ..networks.backbones import open_backbone
-from ..storage import files
+from ..utils import files
+from ..utils.progress import log
 
-# %% ../../nbs/experiments/campaign.ipynb #e580e7be
+# %% ../../nbs/experiments/campaign.ipynb #5410e504
 def _can(fetch: Callable[[], object], optional: bool = True) -> bool:
-    """What the user gave by path must open. What is fetched by name may be out of reach."""
+    """Return whether `fetch` succeeds. An `OSError` is raised again unless it is `optional`.
+
+    What the user gave by path must open, while a download by name may be out of reach.
+    """
     try:
         fetch()
     except OSError as error:
@@ -37,9 +40,13 @@ def _can(fetch: Callable[[], object], optional: bool = True) -> bool:
         return False
     return True
 
-# %% ../../nbs/experiments/campaign.ipynb #f0ba876e
+# %% ../../nbs/experiments/campaign.ipynb #af946902
 class Campaign:
-    """Building one downloads all that its jobs need. `needs` has what could not be had."""
+    """The jobs of a plan on this machine: which can run, which are done, and their results.
+
+    Building one downloads the data and weights that the jobs need. `needs` says what each job that
+    cannot run lacks.
+    """
 
     def __init__(self, jobs: Sequence[Job], out: Path) -> None:
         self.out = files.writable_folder(out)
@@ -47,7 +54,9 @@ class Campaign:
         self._has_data = cache(
             lambda task, name: _can(lambda: open_splits(task, name), is_name(name))
         )
-        self._has_weights = cache(lambda name: _can(lambda: open_backbone(name), "/" not in name))
+        self._has_weights = cache(
+            lambda name: _can(lambda: open_backbone(name), "/" not in str(name))
+        )
         has_shift = cache(lambda: _can(lambda: open_images("cifar10.1")))
         study_of.cache_clear()  # the files may have changed since the last campaign
         for job in jobs:
@@ -70,13 +79,15 @@ class Campaign:
         return None
 
     def lacking(self) -> list[tuple[str, str, str]]:
-        """The arm, data set and need of each job that cannot run."""
+        """List the arm, the data set and the unmet need of each job that cannot run."""
         return [(job.arm, Path(job["dataset"]).name, need) for job, need in self.needs.items()]
 
     def _record(self, key: str) -> dict[str, Any] | None:
         return files.read_if_whole(self.out / "runs" / f"{key}.json", "run")
 
     def missing(self) -> list[Job]:
+        """List the jobs that can run and still lack a record, or weights that are to be kept."""
+
         def done(job: Job, key: str) -> bool:
             weights = (files.cache_root() / "runs" / key / INDEX).exists()
             return bool(self._record(key)) and (
@@ -86,7 +97,7 @@ class Campaign:
         return [job for job, keys in self.keys.items() if not all(done(job, key) for key in keys)]
 
     def run(self, executor: Executor) -> list[str]:
-        """Returns the messages of the runs that failed."""
+        """Run the missing jobs on an executor, and return the messages of the runs that failed."""
         missing = self.missing()
         log.info(
             f"{len(self.keys) - len(missing)} jobs are done, {len(missing)} are to run, and "
@@ -95,7 +106,7 @@ class Campaign:
         return run_jobs(missing, executor)
 
     def results(self) -> pd.DataFrame:
-        """A row for each recorded run, also written to `results.csv`.
+        """Return a table with a row for each recorded run, and write it to `results.csv`.
 
         Earlier rows stay for any experiment that this campaign leaves out or lacks the data for.
         """

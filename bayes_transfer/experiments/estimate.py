@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEST_IMAGES', 'count_runs', 'Cost', 'dry_run']
 
-# %% ../../nbs/experiments/estimate.ipynb #da8a8e41
+# %% ../../nbs/experiments/estimate.ipynb #dff68a5f
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -20,19 +20,19 @@ from .jobs import Job
 from .parameters import as_settings
 from .presets import Preset, get_preset
 from .records import Variant
+from ..methods.full_network import METHODS
+from ..models.state import TASKS
 from ..networks import hardware
 from ..networks.backbones import Backbone, create
 from ..networks.network import Spec
 from ..prior import GaussianPrior
-from ..recipes.methods import METHODS, SINGLE_RUN
-from ..recipes.recipe import Recipe
 from ..sgmcmc import SGHMC
-from ..tasks.examples import TASKS
-from ..training.stages import LOW_RANK_RATIOS
+from ..training.search import LOW_RANK_RATIOS
+from ..training.settings import SINGLE_RUN, Recipe
 
-# %% ../../nbs/experiments/estimate.ipynb #897599bb
+# %% ../../nbs/experiments/estimate.ipynb #e471da08
 def _chains(variant: Variant, preset: Preset, searches: bool) -> set[tuple[object, ...]]:
-    """A name for each run that a variant needs. Runs that are shared get the same name."""
+    """Name each training run that a variant needs. Runs that variants share get the same name."""
     method, recipe = METHODS[variant.method], preset.recipe
     if not method.trains:
         return set()
@@ -61,10 +61,13 @@ def _chains(variant: Variant, preset: Preset, searches: bool) -> set[tuple[objec
 
 
 def count_runs(variants: Sequence[Variant], preset: Preset, searches: bool = True) -> int:
+    """Count the distinct training runs that some variants need, with or without their searches."""
     return len({run for variant in variants for run in _chains(variant, preset, searches)})
 
-# %% ../../nbs/experiments/estimate.ipynb #81fb440b
+# %% ../../nbs/experiments/estimate.ipynb #f987e016
 class Cost(NamedTuple):
+    """The time of one training step of a network, and the size of its weights."""
+
     seconds: float  # of a training step
     bytes: int  # of one set of weights
 
@@ -92,7 +95,7 @@ def _trial(architecture: str, task: str, size: int, batch: int, device: str) -> 
     seconds = min(times) * batch / count * (size / side) ** 2
     return Cost(seconds, sum(weight.nbytes for weight in net.parameters()))
 
-# %% ../../nbs/experiments/estimate.ipynb #acbfea5c
+# %% ../../nbs/experiments/estimate.ipynb #c3dec618
 TEST_IMAGES = {"cifar10": 10_000, "cifar100": 10_000, "flowers": 6149, "pets": 3669}
 TEST_IMAGES |= {"voc": 1449, "cityscapes": 1800}  # for Cityscapes, in crops of the same area
 
@@ -129,7 +132,10 @@ def _cost(job: Job) -> dict[str, object]:
 
 
 def dry_run(jobs: Sequence[Job]) -> pd.DataFrame:
-    """By experiment, for one worker like this machine, starting from nothing."""
+    """Estimate each experiment's training runs, hours and disk space.
+
+    The estimate is for one worker like this machine, with no run finished yet.
+    """
     costs = pd.DataFrame(map(_cost, jobs)).set_index("experiment")
     costs = pd.concat([costs, costs.set_axis(["total"] * len(costs))])
     how = dict.fromkeys(costs.columns, "sum") | {"GB while a job runs": "max"}

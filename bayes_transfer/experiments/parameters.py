@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['check_parameters', 'set_up', 'as_list', 'as_settings']
 
-# %% ../../nbs/experiments/parameters.ipynb #71f9d0ad
+# %% ../../nbs/experiments/parameters.ipynb #e6f8aee4
 import ast
 from collections.abc import Mapping
 from typing import Any
 
-from ..basics.checks import one_of
-from ..basics.process import for_notebook
+from ..utils.checks import one_of
+from ..utils.process import for_notebook
 
-# %% ../../nbs/experiments/parameters.ipynb #7586b5f9
+# %% ../../nbs/experiments/parameters.ipynb #0643bfa7
 def _assigned(cell: str) -> list[str]:
     nodes = ast.walk(ast.parse(cell))
     return [
@@ -22,7 +22,7 @@ def _assigned(cell: str) -> list[str]:
 
 
 def check_parameters(namespace: Mapping[str, Any]) -> None:
-    """Refuse injected names that the parameters cell lacks. Call it with `globals()`."""
+    """Refuse papermill parameters that a notebook does not declare. Call it with `globals()`."""
     cells = namespace.get("In", [])
     for declared, injected in zip(cells, cells[1:], strict=False):
         if injected.startswith("# Parameters"):
@@ -31,13 +31,13 @@ def check_parameters(namespace: Mapping[str, Any]) -> None:
 
 
 def set_up(namespace: Mapping[str, Any]) -> None:
-    """What each notebook runs first: `check_parameters`, and the process's settings."""
+    """Check a notebook's parameters and configure its process. Call it first, with `globals()`."""
     check_parameters(namespace)
     for_notebook()
 
-# %% ../../nbs/experiments/parameters.ipynb #b11ee174
+# %% ../../nbs/experiments/parameters.ipynb #a7d68581
 def as_list(value: Any) -> list[Any]:
-    """From one value, a list, or text such as `1,2` or `[probe, l2sp]`."""
+    """Read a list from one value, a list, or text such as `1,2` or `[probe, l2sp]`."""
     if isinstance(value, list | tuple):
         return list(value)
     if not isinstance(value, str):
@@ -55,7 +55,7 @@ def _literal(text: str) -> Any:
 
 
 def as_settings(value: Any) -> dict[str, Any]:
-    """From a dict, or text such as `steps=200 lr=0.001,0.01`."""
+    """Read settings from None, a dict, or text such as `steps=200 lr=0.001,0.01`."""
     if value is None or isinstance(value, Mapping):
         return dict(value or {})
     pairs = [pair.partition("=") for pair in str(value).split()]

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['CLASSES', 'FOUR', 'MASKS', 'FEW', 'EXPERIMENTS', 'CONTROLS', 'IN_LONG', 'IN_DAY', 'DOUBLED', 'ARM_METHODS', 'Plan']
 
-# %% ../../nbs/experiments/plan.ipynb #97b58de7
+# %% ../../nbs/experiments/plan.ipynb #cdccfe15
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from ..basics.checks import one_of
 from ..data.named import is_name, open_images
 from . import sweeps
 from .jobs import Job
@@ -20,11 +19,12 @@ from .parameters import as_list, as_settings
 from .presets import FULL_SIZE, get_preset
 from .records import Variant
 from .study import checked_methods, checked_seeds, checked_sizes
-from ..recipes.methods import METHODS
-from ..tasks.examples import TASKS
-from ..tasks.task import SampledTask, sampled
+from ..methods.full_network import METHODS, methods_for
+from ..methods.task import Task
+from ..models.state import TASKS
+from ..utils.checks import one_of
 
-# %% ../../nbs/experiments/plan.ipynb #3529ea2e
+# %% ../../nbs/experiments/plan.ipynb #8a3a1d93
 CLASSES = {"cifar10": 10, "cifar100": 100, "flowers": 102, "pets": 37, "digits": 10}
 CLASSES |= {"voc": 21, "cityscapes": 19}
 FOUR = ("cifar10", "pets", "flowers", "cifar100")
@@ -42,21 +42,24 @@ ARM_METHODS = {
 }
 
 
-def _task(dataset: str) -> SampledTask:
-    return sampled(TASKS["segmentation" if dataset in MASKS else "classification"])
+def _task(dataset: str) -> Task:
+    return TASKS["segmentation" if dataset in MASKS else "classification"]
 
 
 def _absolute(value: Any) -> Any:
-    """A worker may have started in another folder."""
+    """Make a local path absolute, since a worker may have started in another folder."""
     local = isinstance(value, str | Path) and (
         Path(value).exists() or Path(f"{value}_mean.pt").exists()
     )
     return str(Path(value).resolve()) if local else value
 
-# %% ../../nbs/experiments/plan.ipynb #e023df60
+# %% ../../nbs/experiments/plan.ipynb #224206ef
 @dataclass(frozen=True)
 class Plan:
-    """The parameters of the paper's notebook. `None` takes the preset's value."""
+    """The parameters of the paper's notebook, from which `jobs` lists what to run.
+
+    A parameter that is None takes the preset's value.
+    """
 
     preset: str
     out: Path
@@ -78,6 +81,7 @@ class Plan:
 
     @property
     def arms(self) -> dict[str, dict[str, Any]]:
+        """The pretrained networks to compare, each with its arguments for `Study`."""
         arms = {"supervised": {"backbone": self.backbone, "prior": self.prior}}
         if self.simclr:
             role = "prior" if Path(f"{self.simclr}_mean.pt").exists() else "backbone"
@@ -90,6 +94,7 @@ class Plan:
 
     @property
     def datasets(self) -> list[str]:
+        """The names or folders of the data sets to run on: the given ones, or the preset's."""
         if self.dataset is None:
             return {"quick": ["digits"], "long": ["cifar10"]}.get(self.preset, [*FOUR, *MASKS])
         names = [str(self.dataset)] if Path(str(self.dataset)).exists() else as_list(self.dataset)
@@ -138,7 +143,7 @@ class Plan:
         else:
             usual = {"long": IN_LONG, "day": IN_DAY}.get(self.preset, list(METHODS))
             names = ARM_METHODS.get(arm, FEW if self._in_brief(dataset) else usual)
-        return [Variant(name) for name in names if name in _task(dataset).methods]
+        return [Variant(name) for name in names if name in methods_for(_task(dataset))]
 
     def _comparisons(self, dataset: str) -> Iterator[Job]:
         experiment = "segmentation" if dataset in MASKS else "methods"
@@ -178,6 +183,7 @@ class Plan:
         yield Job("planted", "supervised", options, sizes[-1], seeds[0])
 
     def jobs(self) -> list[Job]:
+        """List the jobs of the wanted experiments: comparisons, then sweeps, then controls."""
         usual = ("methods", *CONTROLS) if self.preset == "long" else EXPERIMENTS
         wanted = usual if self.experiments is None else as_list(self.experiments)
         for name in wanted:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WEIGHTS', 'DIRECTIONS', 'IMAGES', 'SEEDS', 'SETTINGS', 'Family', 'compare', 'key', 'recorded']
 
-# %% ../../nbs/experiments/planted.ipynb #4076af4d
+# %% ../../nbs/experiments/planted.ipynb #64211851
 from typing import Any
 
 import pandas as pd
@@ -14,21 +14,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import api
-from ..basics.seeds import seeded
 from .study import Study
 from ..networks.network import Network, Spec
 from ..prior import GaussianPrior
-from ..storage.files import digest
 from ..swag import SWAG
+from ..utils.files import digest
+from ..utils.random import seeded
 
-# %% ../../nbs/experiments/planted.ipynb #90e3ab6b
+# %% ../../nbs/experiments/planted.ipynb #ef7474c9
 WEIGHTS, DIRECTIONS, IMAGES, SEEDS = 192, 3, 40, 8
 SETTINGS: dict[str, Any] = {"image_size": 16, "steps": 150, "batch_size": 20, "lr": 0.03}
 SETTINGS |= {"head_lr_factor": 1.0, "variances": (1e-3, 1e-2, 1e-1), "search_by": "scaled_nll"}
 
 
 class Family:
-    """Tasks whose best weights differ along a few directions."""
+    """A family of synthetic binary tasks whose true weights differ along a few directions."""
 
     def __init__(self) -> None:
         self.body = nn.Sequential(nn.AvgPool2d(2), nn.Flatten(), nn.Linear(WEIGHTS, 1, bias=False))
@@ -37,13 +37,14 @@ class Family:
         self.directions = torch.stack(directions)
 
     def examples(self, count: int) -> tuple[Tensor, Tensor]:
-        """Images of 8×8 coloured squares, and their labels under one new task."""
+        """Draw a new task, and `count` images of 8×8 coloured squares with their labels."""
         task = self.centre + 0.7 * torch.randn(DIRECTIONS) @ self.directions
         squares = torch.randn(count, 3, 8, 8)
         pixels = (128 + 51 * squares).clamp(0, 255).repeat_interleave(2, 2).repeat_interleave(2, 3)
         return pixels.byte(), (squares.flatten(1) @ task > 0).long()
 
     def learn(self, tasks: int = 20) -> GaussianPrior:
+        """Learn a SWAG prior with one snapshot a task, and set the backbone to its mean."""
         swag, optimizer = (
             SWAG(self.body, rank=10),
             torch.optim.SGD(self.body.parameters(), 1.0, weight_decay=0.03),
@@ -61,9 +62,9 @@ class Family:
         self.body.load_state_dict((prior := swag.prior()).state_dict())
         return prior
 
-# %% ../../nbs/experiments/planted.ipynb #350bb715
+# %% ../../nbs/experiments/planted.ipynb #5b81b24e
 def compare(seed: int) -> list[dict[str, Any]]:
-    """Test scores under each prior, through `fit`."""
+    """Fit one planted task under an isotropic and a learned prior, and return both test scores."""
     with seeded("planted", seed):
         prior = (family := Family()).learn()
         pixels, labels = family.examples(IMAGES + 1000)
@@ -86,10 +87,12 @@ def compare(seed: int) -> list[dict[str, Any]]:
 
 
 def key(study: Study) -> str:
+    """Return the key of the planted experiment's record, which is the same for every study."""
     return digest("planted", WEIGHTS, DIRECTIONS, IMAGES, SEEDS, SETTINGS)
 
 
 def recorded(study: Study) -> pd.DataFrame:
+    """Run the planted comparison for each seed unless it is recorded, and write `planted.csv`."""
     run = study.remembered(
         key(study), lambda: {"rows": [r for s in range(SEEDS) for r in compare(s)]}
     )

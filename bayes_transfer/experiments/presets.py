@@ -5,24 +5,26 @@
 # %% auto #0
 __all__ = ['FEWEST_STEPS', 'FULL_SIZE', 'Preset', 'get_preset']
 
-# %% ../../nbs/experiments/presets.ipynb #2945e499
+# %% ../../nbs/experiments/presets.ipynb #d070cf95
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..basics.checks import one_of, updated
-from ..recipes.recipe import Recipe
 from ..source.learn import SourceRecipe
+from ..training.settings import Recipe
+from ..utils.checks import one_of, updated
 
-# %% ../../nbs/experiments/presets.ipynb #b6ec5ed8
+# %% ../../nbs/experiments/presets.ipynb #93a0a0ba
 FEWEST_STEPS = 250
 FULL_SIZE = ("day", "paper")  # the presets with the paper's data sets and networks
 
 
 @dataclass(frozen=True)
 class Preset:
+    """The pinned settings of an experiment: its backbone, recipes, seeds and training sizes."""
+
     backbone: str
     recipe: Recipe
     source: SourceRecipe
@@ -30,7 +32,7 @@ class Preset:
     scale: str = "grid"
     sampler: str = "sghmc"
     n: tuple[int | None, ...] = (None,)  # training images; None is all of them
-    per_class: tuple[int, ...] = ()  # the same by class, in place of `n`
+    per_class: tuple[int, ...] = ()  # training images a class, in place of `n`
     checkpoint_every: float = 30
     needs_source: bool = False  # or else a prior may be learned on the task's own images
     tuned_once: bool = False  # every seed takes the settings that the first chose
@@ -38,21 +40,24 @@ class Preset:
     epochs: int | None = None  # fewer steps than the recipe's, where this many epochs take fewer
 
     def recipe_at(self, n: int | None) -> Recipe:
+        """Return the recipe for `n` training images, with fewer steps if `epochs` caps them."""
         if self.epochs is None or n is None:
             return self.recipe
         steps = max(FEWEST_STEPS, self.epochs * n // self.recipe.batch_size)
         return replace(self.recipe, steps=min(steps, self.recipe.steps))
 
     def steps_to_search(self, n: int | None) -> int:
+        """Return the number of steps in each run of a hyperparameter search on `n` images."""
         steps = self.recipe_at(n).steps
         return min(steps, self.search_steps or steps)
 
     def changed(self, settings: Mapping[str, Any]) -> "Preset":
-        """With a user's settings. Steps that they give hold at every size."""
+        """Return the preset with a user's settings. A given `steps` holds at any training size."""
         epochs = None if "steps" in settings else self.epochs
         return replace(self, recipe=updated(self.recipe, settings), epochs=epochs)
 
     def sizes(self, classes: int) -> list[int | None]:
+        """List the training sizes for a data set with this many classes. None means all images."""
         return [each * classes for each in self.per_class] or list(self.n)
 
 
@@ -150,7 +155,7 @@ _LONG = replace(
 )
 _LONG_SOURCE = replace(_QUICK_SOURCE, batch_size=32, burn_in=20, cycle_steps=40)
 
-# %% ../../nbs/experiments/presets.ipynb #c0f33265
+# %% ../../nbs/experiments/presets.ipynb #2d654972
 _PAPER_SIZES = {
     "cifar10": (10, 100, 1000, 10_000, 50_000),
     "cifar100": (10, 100, 1000, 10_000, 50_000),
@@ -200,5 +205,6 @@ def _segmentation(name: str, dataset: str) -> Preset:
 
 
 def get_preset(name: str, task: str, dataset: str) -> Preset:
+    """Return the preset of this name for a task and a data set."""
     one_of("preset", name, ["quick", "small", "long", *FULL_SIZE])
     return {"classification": _classification, "segmentation": _segmentation}[task](name, dataset)

@@ -5,22 +5,26 @@
 # %% auto #0
 __all__ = ['open_source', 'Priors']
 
-# %% ../../nbs/experiments/priors.ipynb #16fbc7d7
+# %% ../../nbs/experiments/priors.ipynb #4b553b13
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..basics.progress import log
 from ..data import named
 from ..data.dataset import ImageDataset
 from .records import Variant
+from ..methods.full_network import METHODS
 from ..networks.backbones import Backbone
 from ..prior import GaussianPrior
-from ..recipes.methods import METHODS
-from ..source.learn import Lesson, SourceRecipe
-from ..storage import files
+from ..source.learn import SourceRecipe, SourceRun
+from ..utils import files
+from ..utils.progress import log
 
-# %% ../../nbs/experiments/priors.ipynb #24cb42e2
+# %% ../../nbs/experiments/priors.ipynb #83a3a0f4
 def open_source(source: str | None, test: ImageDataset) -> ImageDataset | None:
+    """Open the source images, or else the data root's ImageNet, or return None if it is absent.
+
+    A given source that holds test images is refused.
+    """
     imagenet = files.data_root() / "imagenet" / "train"
     if source is None:
         return replace(named.open_images(imagenet), name="imagenet") if imagenet.is_dir() else None
@@ -30,9 +34,11 @@ def open_source(source: str | None, test: ImageDataset) -> ImageDataset | None:
         raise ValueError(f"The source {source} holds test images. Give a folder without them.")
     return images
 
-# %% ../../nbs/experiments/priors.ipynb #a9a01fa0
+# %% ../../nbs/experiments/priors.ipynb #7359d094
 @dataclass
 class Priors:
+    """The priors of a study's methods: given, isotropic, or learned once and cached on disk."""
+
     backbone: Backbone
     source: ImageDataset | None
     given: GaussianPrior | None
@@ -41,9 +47,13 @@ class Priors:
     device: str
     checkpoint_every: float
     needs_source: bool
-    _last: dict[str | None, GaussianPrior] = field(default_factory=dict)  # one: they are large
+    _last: dict[str | None, GaussianPrior] = field(default_factory=dict)  # only one: priors are big
 
-    def lesson(self, variant: Variant, train: ImageDataset) -> Lesson:
+    def source_run(self, variant: Variant, train: ImageDataset) -> SourceRun:
+        """Describe the source run that learns a variant's SWAG or Laplace prior.
+
+        With no source images it runs on `train` without its labels, if the preset allows that.
+        """
         if self.source is None and self.needs_source:
             raise ValueError(
                 f"This preset learns the prior of {variant.method} on ImageNet, which is not in "
@@ -54,17 +64,18 @@ class Priors:
         how = ("swag", variant.objective or self.objective) if swag else ("laplace", "supervised")
         recipe = self.recipe if variant.rank is None else replace(self.recipe, rank=10)
         recipe = recipe.gentler() if variant.objective == "simclr" != self.objective else recipe
-        return Lesson(self.backbone, self.source or train.unlabelled(), *how, recipe)
+        return SourceRun(self.backbone, self.source or train.unlabelled(), *how, recipe)
 
     def _given(self, variant: Variant) -> GaussianPrior | None:
         fits = METHODS[variant.method].prior == "learned" and variant.objective != "simclr"
         return self.given if fits else None
 
     def key(self, variant: Variant, train: ImageDataset) -> str | None:
+        """Name a variant's prior without learning it. It is None for plain weight decay."""
         if (kind := METHODS[variant.method].prior) in (None, "isotropic"):
             return kind
         given = self._given(variant)
-        return given.fingerprint if given else self.lesson(variant, train).key
+        return given.fingerprint if given else self.source_run(variant, train).key
 
     def _make(self, key: str, variant: Variant, train: ImageDataset) -> GaussianPrior:
         if key == "isotropic":
@@ -72,11 +83,12 @@ class Priors:
         if self.source is None:
             log.info("There are no source images, so the prior comes from the task's own.")
         path = files.cache_root() / "priors" / f"{key}.safetensors"
-        prior = self.lesson(variant, train).learn(self.device, path, self.checkpoint_every)
+        prior = self.source_run(variant, train).learn(self.device, path, self.checkpoint_every)
         log.info(repr(prior))
         return prior
 
     def get(self, variant: Variant, train: ImageDataset) -> GaussianPrior | None:
+        """Return a variant's prior, learning it if it is not cached, or None for weight decay."""
         if (key := self.key(variant, train)) is None or self._given(variant):
             return self._given(variant)
         if key not in self._last:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Variant', 'Run', 'table', 'summary']
 
-# %% ../../nbs/experiments/records.ipynb #4f0b6e9f
+# %% ../../nbs/experiments/records.ipynb #cd448319
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,10 @@ from typing import Any
 
 import pandas as pd
 
-# %% ../../nbs/experiments/records.ipynb #403a8369
+# %% ../../nbs/experiments/records.ipynb #c6bd61b9
 @dataclass(frozen=True)
 class Variant:
-    """A method, and what a sweep changes about its prior. `None` leaves the study's own."""
+    """A method of the paper, and what a sweep changes about its prior. None keeps the study's."""
 
     method: str
     objective: str | None = None
@@ -34,6 +34,7 @@ class Run:
 
     @property
     def row(self) -> dict[str, Any]:
+        """The record flattened to one row of a table: the run, its test scores and its settings."""
         record = self.record
         chosen = ("lr", "weight_decay", "scale", "mean_variance", "temperature")
         shifted = ("error", "nll") if "shifted" in record else ()
@@ -48,15 +49,16 @@ class Run:
             | ({"moved": record["moved"]} if "moved" in record else {})
         )
 
-# %% ../../nbs/experiments/records.ipynb #fafbd4af
+# %% ../../nbs/experiments/records.ipynb #3b1a1e78
 def table(runs: Iterable[Run]) -> pd.DataFrame:
+    """Gather runs in a table, with one row for each."""
     return pd.DataFrame([run.row for run in runs])
 
 
 def summary(
     results: pd.DataFrame, metrics: list[str], by: tuple[str, ...] = ("n", "method")
 ) -> str:
-    """Means over seeds as text, with standard errors if there are several."""
+    """Format the metrics' means over seeds as text, with standard errors if there are several."""
     groups = results.groupby(list(by), sort=False)[metrics]
     text = groups.mean().map("{:.3f}".format)
     if results.seed.nunique() > 1:

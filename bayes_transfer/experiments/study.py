@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['open_splits', 'moved', 'checked_methods', 'checked_seeds', 'checked_sizes', 'Study']
 
-# %% ../../nbs/experiments/study.ipynb #1ccb1006
+# %% ../../nbs/experiments/study.ipynb #ae3f1e83
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import product
@@ -17,74 +17,77 @@ import pandas as pd
 import torch
 
 from .. import api
-from ..basics import splits
-from ..basics.checks import flag, number, one_of, updated, whole
-from ..basics.progress import log
 from ..data import named
 from ..data.dataset import ImageDataset
 from .parameters import as_list, as_settings
 from .presets import get_preset
 from .priors import Priors, open_source
 from .records import Run, Variant, table
-from ..fitters.by_chains import ChainFitter
-from ..fitters.fitter import Fit
-from ..models.folder import INDEX
+from ..methods.full_network import METHODS, methods_for
+from ..methods.problem import Problem
+from ..methods.reading import DataSplits, open_data
 from ..models.model import Model
+from ..models.state import TASKS, ModelState, fitted_state
+from ..models.store import INDEX
 from ..networks import hardware
 from ..networks.backbones import Backbone, open_backbone
 from ..prior import GaussianPrior
-from ..recipes.methods import METHODS, Approach, Scale, checked_scale
 from ..source.loading import load_backbone_prior
-from ..storage import files
-from ..storage.work import Work
-from ..tasks.examples import TASKS, Examples, open_examples
-from ..tasks.task import sampled
+from ..training.settings import Scale, checked_scale
+from ..utils import files, splits
+from ..utils.checkpoints import RunCache
+from ..utils.checks import flag, number, one_of, updated, whole
+from ..utils.progress import log
 
-# %% ../../nbs/experiments/study.ipynb #8c1772fe
+# %% ../../nbs/experiments/study.ipynb #297897f3
 def open_splits(task: str, dataset: str) -> tuple[ImageDataset, ImageDataset | None, ImageDataset]:
-    """The training pool, the data set's own validation split if it has one, and the test set."""
+    """Open a data set's training pool, its own validation split if it has one, and its test set."""
     is_folder = not named.is_name(dataset) and Path(dataset).exists()
     if is_folder and not all(named.split_path(Path(dataset), s) for s in ("train", "test")):
         raise ValueError(
             f"An experiment needs {dataset} to hold both train and test, as folders or .npz files."
         )
-    examples = open_examples(TASKS[task], dataset)
+    examples = open_data(TASKS[task], dataset)
     pool = examples.train
     return pool, examples.val, TASKS[task].open_like(dataset, "test", pool.classes, pool.reading)
 
 
-def moved(fit: Fit, start: Backbone) -> float:
-    """The samples' mean distance from the starting weights, as a share of their length."""
+def moved(state: ModelState, start: Backbone) -> float:
+    """Return ‖w - w₀‖ / ‖w₀‖ for backbone weights w that started at w₀, averaged over samples."""
     origin = torch.cat([weight.detach().flatten() for weight in start.module.parameters()]).double()
     ends = (
-        torch.cat([w.flatten() for w in s.backbone.parameters()]) for s in fit.predictor.samples
+        torch.cat([w.flatten() for w in s.backbone.parameters()]) for s in state.posterior.samples
     )
     return fmean(float((end.cpu() - origin).norm() / origin.norm()) for end in ends)
 
-# %% ../../nbs/experiments/study.ipynb #4b8e7150
+# %% ../../nbs/experiments/study.ipynb #75bde880
 def checked_methods(methods: Any, task: str = "classification") -> list[str]:
-    known = sampled(TASKS[task]).methods
+    """Read a list of the paper's methods, or "all", and refuse any that the task does not have."""
+    known = methods_for(TASKS[task])
     for method in (listed := known if methods == "all" else as_list(methods)):
         one_of("method", method, known)
     return listed
 
 
 def checked_seeds(seeds: Any) -> list[int]:
+    """Read a list of seeds, and refuse any that is not a whole number from 0 up."""
     for seed in (listed := as_list(seeds)):
         whole("seed", seed, least=0)
     return listed
 
 
 def checked_sizes(n: Any) -> list[int | None]:
+    """Read and check a list of training sizes, in which "all" becomes None."""
     for size in (sizes := [None if size == "all" else size for size in as_list(n)]):
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #dfd1b99d
+# %% ../../nbs/experiments/study.ipynb #6323e712
 class Study:
-    """Checks the parameters and opens the data. `None` takes the preset's value.
+    """A comparison of methods on one data set over training sizes and seeds, with cached runs.
 
-    `stretch` multiplies the steps of the final runs alone, to show whether they had converged.
+    Building one checks the parameters and opens the data. None takes the preset's value. `stretch`
+    multiplies the steps of the final runs alone, to show whether they had converged.
     """
 
     def __init__(
@@ -113,7 +116,7 @@ class Study:
     ) -> None:
         self.name, self.device, self.keep_weights = Path(str(dataset)).name, device, keep_weights
         self.preset = get_preset(preset, task, self.name).changed(as_settings(settings))
-        self.task, self.recipe, self.stretch = sampled(TASKS[task]), self.preset.recipe, stretch
+        self.task, self.recipe, self.stretch = TASKS[task], self.preset.recipe, stretch
         source_recipe = updated(self.preset.source, as_settings(source_settings))
         scale = self.preset.scale if scale is None else scale
         self.scale = checked_scale(as_list(scale) if "," in str(scale) else scale)
@@ -152,7 +155,7 @@ class Study:
         for part in filter(None, (self.pool, self.val, self.test)):
             self.task.usable(part)
         self.out = files.writable_folder(out or Path("outputs") / f"{self.name}{suffix}")
-        self._fitters: dict[str, ChainFitter] = {}
+        self._problems: dict[str, Problem] = {}
         log.info(
             f"{self.name}: {len(self.pool):,} images to train from and {len(self.test):,} to test "
             f"on; {self.backbone.spec.name}; {self.hardware.describe()}"
@@ -167,10 +170,15 @@ class Study:
         return sizes
 
     def cases(self) -> Iterator[tuple[int | None, int]]:
+        """Iterate over every pair of a training size and a seed."""
         return product(self.sizes, self.seeds)
 
     def training(self, n: int | None, seed: int) -> tuple[ImageDataset, ImageDataset | None]:
-        """`n` counts every image that is trained on, so a subset holds out its own validation."""
+        """Return the training and validation images for a size and a seed.
+
+        `n` counts every image that is trained on, so a subset comes with no validation images and
+        holds out its own.
+        """
         if n is None:
             return self.pool, self.val
         return self.pool.subset(splits.subset(self.pool.strata, n, seed)), None
@@ -181,7 +189,10 @@ class Study:
         return checked_scale(variant.rescaling) if variant.rescaling else self.scale
 
     def key(self, variant: Variant, n: int | None, seed: int) -> str:
-        """Needs no prior to be learned, so finished runs are found without one."""
+        """Return the fingerprint that names a run.
+
+        It learns no prior, so finished runs are found without one.
+        """
         train, val = self.training(n, seed)
         inputs = [
             part and part.fingerprint
@@ -196,7 +207,7 @@ class Study:
         )
 
     def _judge(self, seed: int) -> int:
-        """The seed whose validation split chooses this one's settings."""
+        """Return the seed whose validation split chooses the hyperparameters for `seed`."""
         return self.preset.seeds[0] if self.preset.tuned_once else seed
 
     def _steps(self, n: int | None) -> int:
@@ -208,7 +219,10 @@ class Study:
     def remembered(
         self, key: str, make: Callable[[], dict[str, Any]], weights: bool = False
     ) -> Run:
-        """The record under `key`, made if it is missing, or if `weights` are wanted and missing."""
+        """Return the run recorded under `key`, calling `make` for its record if there is none.
+
+        With `weights`, the run is also made again if its weights are missing.
+        """
         folder, own = files.cache_root() / "runs" / key, self.out / "runs" / f"{key}.json"
         record = files.read_if_whole(own, "run")
         if record is None or weights:  # weights go with the cache's record
@@ -222,27 +236,38 @@ class Study:
         files.write_record(own, "run", record := record | {"dataset": self.name})
         return Run(record, folder)
 
-    def _work(self, n: int | None, seed: int) -> Work:
-        """Shared by every study of these images, since its pieces have names of their own."""
-        key = files.digest(self.training(n, seed)[0].fingerprint, self.backbone.fingerprint, seed)
-        return Work(files.cache_root() / "work" / key, self.every)
+    def _runs(self, n: int | None, seed: int) -> RunCache:
+        """Open the run cache of a training size and a seed.
 
-    def fitter(
+        Every study of these images and this backbone shares it, since each entry has its own key.
+        """
+        key = files.digest(self.training(n, seed)[0].fingerprint, self.backbone.fingerprint, seed)
+        return RunCache(files.cache_root() / "work" / key, self.every)
+
+    def problem(
         self, n: int | None, seed: int, prior: GaussianPrior | None, steps: int | None = None
-    ) -> ChainFitter:
-        """Methods that start from the same weights share one, and so share its probe."""
-        start, recipe = self.backbone.under(prior), self.preset.recipe_at(n)
-        key = files.digest(n, seed, start.fingerprint, steps := steps or recipe.steps)
-        fitter = self._fitters.pop(key, None) or ChainFitter(
-            examples=Examples(self.task, *self.training(n, seed)),
-            backbone=start,
-            recipe=replace(recipe, steps=steps),
-            seed=seed,
-            device=self.device,
-            work=self._work(n, seed),
-        )
-        self._fitters = dict([*self._fitters.items()][-1:]) | {key: fitter}  # and its judge's
-        return fitter
+    ) -> Problem:
+        """Return the `Problem` for a training size, a seed and a prior.
+
+        Methods that start from the same weights share it, and so its linear probe.
+        """
+        start, steps = self.backbone.under(prior), steps or self._steps(n)
+        key = files.digest(n, seed, start.fingerprint, steps)
+        problem = self._problems.pop(key, None)
+        if problem is None:
+            searching = self._judge(seed), self.preset.steps_to_search(n)
+            judge = (
+                None
+                if (seed, steps) == searching
+                else self.problem(n, searching[0], prior, searching[1])
+            )
+            data = DataSplits(self.task, *self.training(n, seed))
+            settings = asdict(replace(self.preset.recipe_at(n), steps=steps))
+            problem = Problem(
+                data, start, settings, seed, self.device, self._runs(n, seed), judge=judge
+            )
+        self._problems = dict([*self._problems.items()][-1:]) | {key: problem}  # and its judge's
+        return problem
 
     def _score(self, model: Model) -> dict[str, Any]:
         shifted = {"shifted": model._scores(self.shifted)} if self.shifted else {}
@@ -254,22 +279,20 @@ class Study:
             scale = (variant.variance / prior.mean_variance,)
         if prior is not None and variant.rank is not None:
             prior = prior.truncate(min(variant.rank, prior.rank))
-        approach = Approach(METHODS[variant.method], prior, scale, self.preset.sampler)
-        fitter, judge = self.fitter(n, seed, prior, self._steps(n)), None
-        if self._borrows(n, seed):
-            judge = self.fitter(n, self._judge(seed), prior, self.preset.steps_to_search(n))
-        fitter = fitter.taking(approach, judge)
-        with fitter.work.held():
-            model = api.model_of(fit := fitter.fit())
+        method = replace(METHODS[variant.method], scale=scale, sampler=self.preset.sampler)
+        problem = self.problem(n, seed, prior)
+        with problem.runs.held():
+            state = fitted_state(method, problem, prior)
+        model = api.model_of(state)
         if self.keep_weights:
             model.save(files.cache_root() / "runs" / key)
         names = {"method": variant.method, "variant": asdict(variant)}
         sizes = {"n": model.record["data"]["images"], "test_data": self.test.describe()}
-        sizes["moved"] = moved(fit, fitter.backbone)
+        sizes["moved"] = moved(state, problem.pretrained)
         return {**names, **sizes, **model.record, **self._score(model)}
 
     def run(self, variant: Variant, n: int | None, seed: int) -> Run:
-        """Fit and test one model, unless that is done."""
+        """Fit and test one variant at a training size and a seed, unless that run is recorded."""
         changes = "".join(
             f", {k} {v}" for k, v in list(asdict(variant).items())[1:] if v is not None
         )
@@ -278,14 +301,17 @@ class Study:
         return self.remembered(key, lambda: self._fit(variant, n, seed, key), self.keep_weights)
 
     def tidy(self, n: int | None, seed: int) -> None:
-        """Free the disk of chains that were kept for methods to share."""
-        with (work := self._work(n, seed)).held():
-            work.discard_weights()
+        """Delete the finished chains that the run cache kept for a size's and seed's methods."""
+        with (runs := self._runs(n, seed)).held():
+            runs.discard_weights()
 
     def compare(
         self, variants: Iterable[Variant] | None = None, name: str = "results"
     ) -> list[Run]:
-        """Each method (or variant) at every size and seed. The CSV file grows as they finish."""
+        """Run each method, or each of `variants`, at every training size and seed.
+
+        `<name>.csv` grows as the runs finish.
+        """
         runs, variants = [], list(variants or map(Variant, self.methods))
         for n, seed in self.cases():
             for variant in variants:
@@ -295,5 +321,6 @@ class Study:
         return runs
 
     def write(self, frame: pd.DataFrame, name: str) -> pd.DataFrame:
+        """Write a table to `<name>.csv` in the study's output folder, and return the table."""
         files.write_text(self.out / f"{name}.csv", files.as_csv(frame))
         return frame

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WAYS', 'SCALES', 'RANKS', 'KINDS', 'DISTANCES', 'settings_for', 'rescalings', 'directions_key', 'along_directions']
 
-# %% ../../nbs/experiments/sweeps.ipynb #8ce27149
+# %% ../../nbs/experiments/sweeps.ipynb #25ad2598
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -14,16 +14,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..basics.progress import log
-from ..basics.seeds import seeded
 from .presets import FULL_SIZE
 from .records import Variant
 from .study import Study
 from ..source.objectives import Supervised
-from ..storage.files import digest
-from ..storage.work import Work
+from ..utils.checkpoints import RunCache
+from ..utils.files import digest
+from ..utils.progress import log
+from ..utils.random import seeded
 
-# %% ../../nbs/experiments/sweeps.ipynb #d353194b
+# %% ../../nbs/experiments/sweeps.ipynb #d1f30b67
 WAYS = ("grid", "grid_two_scales", "marglik", "marglik_per_layer", "elbo")
 SCALES = [
     Variant(method, variance=variance)
@@ -35,14 +35,18 @@ KINDS = [Variant("sgd_learned", objective) for objective in ("supervised", "simc
 
 
 def settings_for(preset: str) -> dict[str, Any]:
-    """One learning rate, so that only the prior varies, and the whole range of scales."""
+    """Return a sweep's changes to a preset, which are none for `day` and `paper`.
+
+    The others get one learning rate, so that only the prior varies, and the whole range of scales.
+    """
     return {} if preset in FULL_SIZE else {"lr": 0.001, "variances": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2]}
 
 
 def rescalings(ways: Sequence[str] = WAYS, method: str = "sgd_learned") -> list[Variant]:
+    """List one variant of a method for each way of choosing the prior's scale."""
     return [Variant(method, rescaling=way) for way in ways]
 
-# %% ../../nbs/experiments/sweeps.ipynb #5458fb13
+# %% ../../nbs/experiments/sweeps.ipynb #3275a1fc
 def _like(direction: dict[str, Tensor]) -> dict[str, Tensor]:
     noise = {name: torch.randn_like(part) for name, part in direction.items()}
     return {name: z * direction[name].norm() / z.norm() for name, z in noise.items()}
@@ -54,10 +58,15 @@ _WALKED = Variant("sgd_learned", "supervised")
 
 def _walk(study: Study, count: int = 2) -> dict[str, Any]:
     train = study.training(*next(study.cases()))[0]
-    prior, lesson = study.priors.get(_WALKED, train), study.priors.lesson(_WALKED, train)
+    prior, source_run = study.priors.get(_WALKED, train), study.priors.source_run(_WALKED, train)
     assert prior is not None
     source = Supervised(
-        study.backbone, lesson.images, lesson.recipe.for_the_head(), study.hardware, 0, Work()
+        study.backbone,
+        source_run.images,
+        source_run.recipe.for_the_head(),
+        study.hardware,
+        0,
+        RunCache(),
     )
     top, rows = prior.truncate(min(count, prior.rank)), []
     for k, length in enumerate(top.spectrum().sqrt().tolist()):
@@ -72,13 +81,17 @@ def _walk(study: Study, count: int = 2) -> dict[str, Any]:
             )
     return {"prior": prior.info, "walks": rows}
 
-# %% ../../nbs/experiments/sweeps.ipynb #12a4252a
+# %% ../../nbs/experiments/sweeps.ipynb #dd580ff2
 def directions_key(study: Study) -> str:
+    """Return the key of the record that `along_directions` makes for a study."""
     return digest(study.priors.key(_WALKED, study.training(*next(study.cases()))[0]), DISTANCES)
 
 
 def along_directions(study: Study) -> pd.DataFrame:
-    """Held-out source loss away from the mean, along the top directions and random ones."""
+    """Measure the held-out source loss along the prior's top directions and along random ones.
+
+    Each line passes through the prior's mean. The table is also written to `directions.csv`.
+    """
     log.info("The loss along the prior's directions")
     record = study.remembered(directions_key(study), lambda: _walk(study)).record
     return study.write(pd.DataFrame(record["walks"]), "directions")

@@ -6,7 +6,7 @@
 __all__ = ['Corrupted', 'shifted_set', 'unfamiliar_set', 'at_most', 'assessment_sets', 'default_sizes', 'calibration_set',
            'Assessed', 'assess']
 
-# %% ../../nbs/experiments/trust.ipynb #b4f2fb42
+# %% ../../nbs/experiments/trust.ipynb #deed00bb
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +14,6 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from .. import api, uncertainty
-from ..basics import splits
-from ..basics.seeds import generator
 from ..classification import Classifier
 from ..data.copies import Fingerprints
 from ..data.dataset import ImageDataset
@@ -25,11 +23,16 @@ from ..data.seen import SeenImages
 from .records import Run
 from .study import Study
 from ..models.predictions import Predictions
+from ..utils import splits
+from ..utils.random import generator
 
-# %% ../../nbs/experiments/trust.ipynb #ef556a39
+# %% ../../nbs/experiments/trust.ipynb #9af943bf
 @dataclass(frozen=True)
 class Corrupted:
-    """Blurred (by 2% of the short side) or noisy (8% of the range) copies, made on demand."""
+    """Blurred or noisy copies of some images, made on demand.
+
+    The blur's radius is 2% of the short side, and the noise's standard deviation 8% of the range.
+    """
 
     images: ImageDataset
     kind: str
@@ -43,7 +46,10 @@ class Corrupted:
 
 
 def shifted_set(test: ImageDataset, shift: str) -> ImageDataset:
-    """`"blur"` or `"noise"` on `test`; or a data set or folder with the same classes."""
+    """Return test images under a distribution shift.
+
+    `shift` is "blur" or "noise", applied to `test`, or a data set or folder with the same classes.
+    """
     if shift not in ("blur", "noise"):
         return open_images(shift, "test").with_classes(test.classes)
     copies = Corrupted(test, shift)
@@ -53,20 +59,21 @@ def shifted_set(test: ImageDataset, shift: str) -> ImageDataset:
 
 
 def unfamiliar_set(study: Study, given: str | None) -> ImageDataset | None:
-    """Images of other things. Some named data sets have a natural counterpart."""
+    """Open out-of-distribution images: the given ones, or the data set's counterpart, or None."""
     counterparts = {"pets": "flowers", "flowers": "pets", "cifar10": "cifar100"}
     name = given or counterparts.get(study.name)
     return None if name is None else open_images(name, "test").unlabelled()
 
 
 def at_most(images: ImageDataset, count: int) -> ImageDataset:
+    """Return a fixed, class-balanced subset of at most `count` images."""
     return images.subset(splits.subset(images.strata, min(count, len(images)), 0))
 
 
 def assessment_sets(
     study: Study, shift: str, unfamiliar: str | None, most: int
 ) -> dict[str, ImageDataset]:
-    """The test set, and up to `most` shifted and unfamiliar images."""
+    """Return the test set, and up to `most` each of shifted and unfamiliar images, by name."""
     sets = {"test": study.test, "shifted": at_most(shifted_set(study.test, shift), most)}
     if (others := unfamiliar_set(study, unfamiliar)) is not None:
         sets["unfamiliar"] = at_most(others, most)
@@ -74,16 +81,19 @@ def assessment_sets(
         images.check_readable()
     return sets
 
-# %% ../../nbs/experiments/trust.ipynb #6b4ef410
+# %% ../../nbs/experiments/trust.ipynb #033400c5
 def default_sizes(study: Study) -> list[int | None]:
-    """The preset's sizes and a small one, leaving a tenth of the pool to calibrate on."""
+    """List the preset's training sizes and two images a class, leaving a tenth to calibrate on."""
     most = len(study.pool) * 9 // 10
     sizes = {min(size or most, most) for size in (2 * len(study.pool.classes), *study.sizes)}
     return [*sorted(sizes)]
 
 
 def calibration_set(study: Study, n: int | None, seed: int, count: int) -> ImageDataset:
-    """Up to `count` pool images outside the run's subset, drawn at random as test images are."""
+    """Draw up to `count` calibration images from the pool, none of which the run trained on.
+
+    They are drawn at random and not balanced by class, as test images are.
+    """
     train, _ = study.training(n, seed)
     used, order = set(train.pictures), generator(seed, "calibration").permutation(len(study.pool))
     spare = study.pool.subset(
@@ -98,7 +108,7 @@ def calibration_set(study: Study, n: int | None, seed: int, count: int) -> Image
         )
     return spare
 
-# %% ../../nbs/experiments/trust.ipynb #5d890824
+# %% ../../nbs/experiments/trust.ipynb #ec91a84d
 @dataclass(frozen=True)
 class Assessed:
     """A run's calibrated model, and its predictions on each named set."""
@@ -109,15 +119,16 @@ class Assessed:
     found: dict[str, Predictions]
 
     def probs(self, name: str, scaled: bool) -> uncertainty.Array:
+        """Return the class probabilities on a named set, with or without temperature scaling."""
         return self.found[name].probs if scaled else self.found[name]._averaged
 
     def outcome(self, scaled: bool) -> tuple[uncertainty.Array, uncertainty.Array]:
-        """Confidence and correctness on the test set."""
+        """Return each test image's confidence, and whether its prediction is correct."""
         probs = self.probs("test", scaled)
         return probs.max(1), probs.argmax(1) == self.sets["test"].strata
 
     def extremes(self, count: int) -> dict[str, list[tuple[Picture, str]]]:
-        """The most and least certain test and unfamiliar images, captioned for a gallery."""
+        """Pick the most and least certain test and unfamiliar images, captioned for a gallery."""
         rows = {}
         for name in (name for name in ("test", "unfamiliar") if name in self.sets):
             found, labels = self.found[name], self.found[name].labels
@@ -130,6 +141,7 @@ class Assessed:
         return rows
 
     def rows(self) -> list[dict[str, Any]]:
+        """Score each labelled set with and without temperature scaling, as rows of a table."""
         rows, names = [], {key: self.run.record[key] for key in ("dataset", "method", "n", "seed")}
         for name, images in self.sets.items():
             if images.labels is None:
@@ -157,10 +169,11 @@ class Assessed:
                 )
         return rows
 
-# %% ../../nbs/experiments/trust.ipynb #fd0e32d8
+# %% ../../nbs/experiments/trust.ipynb #d04e05ff
 def assess(
     run: Run, calibration: ImageDataset, sets: dict[str, ImageDataset], device: str
 ) -> Assessed:
+    """Load a run's classifier, calibrate it on `calibration`, and predict each of `sets`."""
     model = api.load(run.folder, device=device)
     assert isinstance(model, Classifier)
     model.calibrate(calibration)

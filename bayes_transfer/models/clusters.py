@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cluster_table', 'cluster_pictures', 'plot_clusters']
 
-# %% ../../nbs/models/clusters.ipynb #06289e03
+# %% ../../nbs/models/clusters.ipynb #4fe57fb8
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,48 +14,49 @@ import numpy as np
 import pandas as pd
 
 from ..data.images import Picture
-from ..default.stock import Stock
-from ..fitters.fitter import Fit
-from .training_files import still_there
-from ..storage.files import legible
+from ..methods.cache import FeatureCache
+from .state import ModelState, training_picture
+from ..utils.files import legible
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/clusters.ipynb #8b258154
-def cluster_table(stock: Stock) -> pd.DataFrame:
-    """Each training image's `path`, `cluster` and the cluster's `size`, the largest first."""
-    clusters = np.arange(len(stock)) if stock.clusters is None else stock.clusters
+# %% ../../nbs/models/clusters.ipynb #d006161e
+def cluster_table(cache: FeatureCache) -> pd.DataFrame:
+    """Tabulate each training image's `path`, `cluster` and cluster `size`, the largest first."""
+    clusters = np.arange(len(cache)) if cache.clusters is None else cache.clusters
     table = pd.DataFrame(
-        {"path": stock.names, "cluster": clusters, "size": np.bincount(clusters)[clusters]}
+        {"path": cache.names, "cluster": clusters, "size": np.bincount(clusters)[clusters]}
     )
     table = table.sort_values(["size", "cluster"], ascending=[False, True], ignore_index=True)
     return table.assign(cluster=pd.factorize(table.cluster)[0])
 
 
-def cluster_pictures(fit: Fit, stock: Stock, count: int, each: int) -> dict[str, list[Picture]]:
-    """Some pictures of the largest clusters, by title, as far as their files are still there."""
-    table, found = cluster_table(stock).query("size > 1 and cluster < @count"), {}
+def cluster_pictures(
+    state: ModelState, cache: FeatureCache, count: int, each: int
+) -> dict[str, list[Picture]]:
+    """Return up to `each` pictures of the `count` largest clusters, by title, if files remain."""
+    table, found = cluster_table(cache).query("size > 1 and cluster < @count"), {}
     for number, rows in table.groupby("cluster"):
         spaced = rows.path.iloc[:: max(len(rows) // each, 1)]
         if pictures := list(
-            islice(filter(None, (still_there(fit, path) for path in spaced)), each)
+            islice(filter(None, (training_picture(state, path) for path in spaced)), each)
         ):
             found[f"cluster {number}\n{len(rows)} images"] = pictures
     return found
 
 
-def plot_clusters(fit: Fit, stock: Stock, count: int, each: int = 8) -> "Figure":
-    """A row of pictures for each of the largest clusters."""
-    from bayes_transfer.basics.canvas import Shown  # matplotlib loads only here
+def plot_clusters(state: ModelState, cache: FeatureCache, count: int, each: int = 8) -> "Figure":
+    """Draw a row of `each` pictures for each of the `count` largest clusters."""
+    from bayes_transfer.utils.plots import NotebookFigure  # matplotlib loads only here
 
-    if not len(stock.cluster_sizes()):
+    if not len(cache.cluster_sizes()):
         raise ValueError("The training images show no clusters, so there is nothing to draw.")
-    if not (rows := cluster_pictures(fit, stock, count, each)):
+    if not (rows := cluster_pictures(state, cache, count, each)):
         raise ValueError(
             "A model keeps no pixels, and its files are not here. See model.clusters()."
         )
-    figure = Shown(figsize=(1.2 * each + 0.5, 1.35 * len(rows)), layout="constrained")
+    figure = NotebookFigure(figsize=(1.2 * each + 0.5, 1.35 * len(rows)), layout="constrained")
     axes = figure.subplots(len(rows), each, squeeze=False)
     for axis in axes.flat:
         axis.set(xticks=[], yticks=[], frame_on=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scored', 'to_score', 'to_calibrate', 'watched']
 
-# %% ../../nbs/models/held_out.ipynb #5aa51c0e
+# %% ../../nbs/models/held_out.ipynb #8459a7d1
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ..basics.checks import listing
-from ..basics.splits import Indices
+from ..bayes.calibration import FEWEST_TO_CALIBRATE
 from ..data.copies import Fingerprints, Hashes, fingerprint
 from ..data.dataset import ImageDataset
 from ..data.images import Picture
 from ..data.seen import Overlap
-from ..inference.calibration import FEWEST_TO_CALIBRATE
+from ..utils.checks import listing
+from ..utils.splits import Indices
 
-# %% ../../nbs/models/held_out.ipynb #9d0458de
+# %% ../../nbs/models/held_out.ipynb #0b4d6d39
 def _finding(overlap: Overlap) -> str:
-    """Which images are not new, without their names. It is empty if all are."""
+    """Say how many images are not new to the model, or return "" if all are new."""
     kinds = {
         "were trained on, or are copies of images that were": overlap.trained_on.sum(),
         "share a group with images that it was trained on": overlap.same_group.sum(),
@@ -40,7 +40,7 @@ def _examples(images: ImageDataset, overlap: Overlap) -> str:
 
 
 class Scored(NamedTuple):
-    """The images to score, and what must be said of them."""
+    """The images to score, with how many were left out and any caveat about the scores."""
 
     images: ImageDataset
     left_out: int = 0
@@ -49,13 +49,16 @@ class Scored(NamedTuple):
 
     @property
     def marks(self) -> dict[str, Any]:
-        """What `evaluate` adds to the scores, where it applies."""
+        """The entries "left_out" and "training_scores" that `evaluate` adds where they apply."""
         marks = {"left_out": self.left_out, "training_scores": self.training}
         return {name: value for name, value in marks.items() if value}
 
 
 def to_score(images: ImageDataset, overlap: Overlap) -> Scored:
-    """The new images, or all of them if none is new. It warns of any that are not."""
+    """Choose the images to score: those new to the model, or all of them if none is new.
+
+    It warns of any that the model has seen.
+    """
     new, scored = np.flatnonzero(~overlap.trained_on & ~overlap.same_group), Scored(images)
     finding = _finding(overlap)
     if not len(new):
@@ -74,7 +77,10 @@ def to_score(images: ImageDataset, overlap: Overlap) -> Scored:
 
 
 def to_calibrate(images: ImageDataset, overlap: Overlap) -> Indices:
-    """The rows of the new images. It refuses too few, and warns of any that are left out."""
+    """Return the rows that are new to the model, and so can calibrate it.
+
+    It refuses too few, and warns of any that are left out.
+    """
     new = np.flatnonzero(~overlap.trained_on & ~overlap.same_group)
     finding = _finding(overlap) and f"{_finding(overlap)} ({_examples(images, overlap)}). "
     if len(new) < FEWEST_TO_CALIBRATE:
@@ -88,7 +94,7 @@ def to_calibrate(images: ImageDataset, overlap: Overlap) -> Indices:
         )
     return new
 
-# %% ../../nbs/models/held_out.ipynb #209a14a3
+# %% ../../nbs/models/held_out.ipynb #3eeeb8bc
 @dataclass(frozen=True, eq=False)
 class _Watched(Picture):
     note: Callable[[tuple[str, Hashes]], None] = print
@@ -99,7 +105,10 @@ class _Watched(Picture):
 
 
 def watched(images: ImageDataset) -> tuple[ImageDataset, Callable[[], Fingerprints]]:
-    """The images, and a function that gives their fingerprints once each has been opened."""
+    """Wrap images so that each is fingerprinted as it is opened, which saves a second decoding.
+
+    It returns the wrapped images, and a function that gives the fingerprints once all are opened.
+    """
     found = dict[int, tuple[str, Hashes]]()
     pictures = [
         _Watched(**vars(picture), note=partial(found.__setitem__, row))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model']
 
-# %% ../../nbs/models/model.ipynb #6be35fc9
+# %% ../../nbs/models/model.ipynb #d860bbe5
 import copy
 import warnings
 from abc import ABC, abstractmethod
@@ -17,8 +17,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
-from ..basics.checks import flag, one_of, whole
-from ..basics.progress import log
 from ..data.copies import Fingerprints
 from ..data.dataset import ImageDataset
 from ..data.groups import group_names
@@ -26,41 +24,40 @@ from ..data.images import Picture
 from ..data.named import open_with
 from ..data.options import ReadOptions, matching
 from ..data.seen import SeenImages, Use
-from ..default.head_prior import HeadPrior
-from ..default.stock import Stock
-from ..fitters.by_update import Update
-from ..fitters.fitter import Fit
-from ..inference.laplace import kept_rank
-from . import replacing
+from ..head_posterior import kept_rank
+from ..methods.cache import FeatureCache
+from ..methods.head_prior import HeadPrior
+from ..methods.reading import reading_summary
+from ..methods.records import Record
+from . import overwriting
 from .clusters import cluster_table, plot_clusters
-from .folder import model_folder, write_model
-from .handing_on import prior_of
+from .export import export
 from .held_out import Scored, to_calibrate, to_score, watched
-from .predictions import Outputs, outputs
-from .training_files import some_still_there
-from .unfamiliar import NO_POSTERIOR
+from .next_prior import prior_of, trained_backbone
+from .predictions import NO_POSTERIOR, Outputs, outputs
+from .state import ModelState, some_training_pictures
+from .store import model_folder, write_model
+from .update import updated_state
 from ..prior import GaussianPrior
-from ..shipping.export import export
-from ..storage.files import PathLike, legible, writable_folder
-from ..tasks.examples import summary
-from ..tasks.numbers import still_holding
-from ..training.records import Record
+from ..tasks.numbers import valid_bounds
+from ..utils.checks import flag, one_of, whole
+from ..utils.files import PathLike, legible, writable_folder
+from ..utils.progress import log
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #7b158463
+# %% ../../nbs/models/model.ipynb #14632c8b
 class Model(ABC):
-    """`record` says what the model was fitted on and what was chosen."""
+    """A fitted model of any task. `record` says what it was fitted on and what was chosen."""
 
     task: ClassVar[str]
     classes: list[Any]  # names, or integers if the labels were
     record: Record
-    _update: ClassVar[type[Update]] = Update
 
-    def __init__(self, fit: Fit) -> None:
-        self.classes, self.record, self._fit = fit.labels, fit.record, fit
-        self._tables = ReadOptions(remembered=fit.record["data"].get("table", {}))
+    def __init__(self, state: ModelState) -> None:
+        self.classes, self.record, self._state = state.labels, state.record, state
+        self._tables = ReadOptions(remembered=state.record["data"].get("table", {}))
         self._origins: dict[str, str] = {}  # the folders that it came from, and their state then
 
     @property
@@ -69,22 +66,25 @@ class Model(ABC):
         return list(map(str, self.classes))
 
     def _images(self, data: Any) -> ImageDataset:
-        """To predict on."""
+        """Open images to predict on, reading a table as the training table was read."""
         return open_with(self._tables, data)
 
     def _as_trained(self, images: ImageDataset, skip_unreadable: bool = False) -> ImageDataset:
-        """Read with the window and the channels of the training images."""
-        images = images.decoded_like(self._fit.decoding)
+        """Return the images, decoded with the window and the channels of the training images."""
+        images = images.decoded_like(self._state.decoding)
         return images.subset(images.check_readable(True)) if skip_unreadable else images
 
     def _options(self, groups: Any = None) -> ReadOptions:
-        """For a labelled table, whose column of groups is not the labels."""
+        """Return the options for reading a labelled table, with its column of groups named.
+
+        That keeps the groups from being taken for the labels.
+        """
         return replace(
             self._tables, group=groups if isinstance(groups, str) else self.record.get("groups")
         )
 
     def _opened(self, data: Any, split: str, groups: Any = None) -> ImageDataset:
-        task, reading = self._fit.task, self._fit.reading
+        task, reading = self._state.task, self._state.reading
         return self._as_trained(
             task.open_like(data, split, self._names, reading, self._options(groups))
         )
@@ -93,14 +93,14 @@ class Model(ABC):
         self, data: Any, split: str = "test", skip_unreadable: bool = False
     ) -> ImageDataset:
         images = self._opened(data, split)
-        return images.subset(self._fit.task.usable(images, skip_unreadable))
+        return images.subset(self._state.task.usable(images, skip_unreadable))
 
     def _outputs(self, images: ImageDataset, false_alarms: float = 0.05) -> Outputs:
-        fit = self._fit
-        return outputs(fit.predictor, fit.recipe, len(self.classes), images, false_alarms)
+        state = self._state
+        return outputs(state.posterior, state.recipe, len(self.classes), images, false_alarms)
 
     def _groups(self, images: ImageDataset, groups: Any) -> list[str]:
-        """The images' groups: as given, or from the column that named the training images'."""
+        """Return the images' groups, as given or from the column that the training table used."""
         heading, cells = self.record.get("groups"), images.cells
         if groups is not None:
             return group_names(groups, images)
@@ -111,99 +111,100 @@ class Model(ABC):
     def _grouped(
         self, data: Any, split: str, groups: Any, skip_unreadable: bool = False, check: bool = True
     ) -> tuple[ImageDataset, list[str]]:
-        """Labelled images and their groups. Without `check` or skipping, none is decoded."""
+        """Open labelled images with their groups. Only `check` or skipping decodes them."""
         images = self._opened(data, split, groups)
         names, rows = self._groups(images, groups), np.arange(len(images))
-        if not names and any(self._fit.seen.groups):
+        if not names and any(self._state.seen.groups):
             log.info("These images have no groups=, so any of a known group will count as new")
         if check or skip_unreadable:
-            rows = self._fit.task.usable(images, skip_unreadable)
+            rows = self._state.task.usable(images, skip_unreadable)
         return images.subset(rows), [names[row] for row in rows if names]
 
     def _to_report(self, data: Any, groups: Any) -> Scored:
         images, names = self._grouped(data, "test", groups)
-        return to_score(images, self._fit.seen.overlap(images.pictures, names))
+        return to_score(images, self._state.seen.overlap(images.pictures, names))
 
     def _evaluate(self, data: Any, groups: Any, skip_unreadable: bool) -> dict[str, Any]:
         images, names = self._grouped(
-            data, "test", groups, skip_unreadable, self._fit.task.by_pixel
+            data, "test", groups, skip_unreadable, self._state.task.by_pixel
         )
         opened, fingerprints = watched(images)
         scores = self._scores(opened)
-        scored = to_score(images, self._fit.seen.overlap(images.pictures, names, fingerprints()))
+        scored = to_score(images, self._state.seen.overlap(images.pictures, names, fingerprints()))
         return (self._scores(scored.images) if scored.left_out else scores) | scored.marks
 
     def _held_out(self, data: Any, groups: Any) -> tuple[ImageDataset, SeenImages]:
-        """The images that are fit to calibrate on, and the record of them."""
+        """Return the images that can calibrate the model, and a record of their use for that."""
         images, names = self._grouped(data, "val", groups)
         found = Fingerprints.of(images.pictures)
-        rows = to_calibrate(images, self._fit.seen.overlap(images.pictures, names, found))
+        rows = to_calibrate(images, self._state.seen.overlap(images.pictures, names, found))
         return images.subset(rows), SeenImages.of(found, names, Use.CALIBRATION).subset(rows)
 
     def _calibrate(self, data: Any, groups: Any) -> None:
-        (images, used), fit = self._held_out(data, groups), self._fit
+        (images, used), state = self._held_out(data, groups), self._state
         found = self._outputs(images)
         variance = found.variances.found if found.variances else np.zeros(len(images))
-        fitted = fit.task.calibration(found.uncalibrated, images.targets, variance, False)
+        fitted = state.task.calibration(found.uncalibrated, images.targets, variance, False)
         self.record = copy.copy(self.record)
         self.record["calibrated_on"] = len(images)
         if bounds := self.record["data"].get("bounds"):
             self.record["data"] = self.record["data"] | {
-                "bounds": still_holding(bounds, images.targets)
+                "bounds": valid_bounds(bounds, images.targets)
             }
-        predictor, seen = fit.predictor.calibrated(fitted), fit.seen.training() + used
-        self._fit = fit._replace(predictor=predictor, seen=seen, record=self.record)
+        posterior, seen = state.posterior.calibrated(fitted), state.seen.training() + used
+        self._state = state._replace(posterior=posterior, seen=seen, record=self.record)
 
     def _check_output(self, path: PathLike, *inputs: Any) -> Path:
-        """The path, once it is known to be writable, and to be no input and no training file."""
+        """Return an output path once it is known to be writable, and no input or training file."""
         path, data = Path(path).expanduser(), self.record["data"]
-        own = [*(self._fit.stock.names if self._fit.stock else ())]
+        own = [*(self._state.cache.names if self._state.cache else ())]
         if "table" in data and path.name == data["name"]:
             own.append(str(path))
-        replacing.check_output(path, own, *inputs)
+        overwriting.check_output(path, own, *inputs)
         writable_folder(path.parent)
         return path
 
     @abstractmethod
     def _scores(self, images: ImageDataset) -> dict[str, Any]:
-        """The scores of all these images, whether or not the model has seen them."""
+        """Score all these images, whether or not the model has seen them."""
 
     @abstractmethod
     def evaluate(
         self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
-    ) -> dict[str, Any]: ...
+    ) -> dict[str, Any]:
+        """Return the task's metrics on labelled images, leaving out those the model has seen."""
 
     def _tested(self, images: ImageDataset) -> dict[str, Any]:
-        """What an experiment records."""
+        """Return the test scores that an experiment records."""
         return {"test": self._scores(images)}
 
-    def _stock(self, verb: str) -> Stock:
-        if self._fit.predictor.spread is None:
+    def _cache(self, verb: str) -> FeatureCache:
+        if self._state.posterior.covariance is None:
             chains = " Or go on from its weights: bt.fit(new, prior=model, inference='sghmc')."
-            raise ValueError(f"{verb} {NO_POSTERIOR}" + chains * ("lr" in self.record["chosen"]))
-        if self._fit.stock is None:
+            raise ValueError(f"{verb} {NO_POSTERIOR}" + chains * trained_backbone(self._state))
+        if self._state.cache is None:
             raise ValueError(
                 f"{verb} needs the training images' features, and this model was saved without "
                 "them. Use a copy that has them, fit again to a new folder, or go on from its "
                 "posterior: bt.fit(new, prior=model)."
             )
-        return self._fit.stock
+        return self._state.cache
 
     def _more(self, data: Any, options: ReadOptions) -> ImageDataset:
-        task, reading = self._fit.task, self._fit.reading
+        task, reading = self._state.task, self._state.reading
         images = task.open_like(data, "train", self._names, reading, options, more=True)
         if task.has_validation(data, options):
             held = task.open_like(data, "val", images.classes, images.reading, options, more=True)
             images = task.open_like(data, "train", held.classes, held.reading, options) + held
-        log.info(summary(task, images))
+        log.info(reading_summary(task, images))
         return self._as_trained(images)
 
     def _updated(self, data: Any, groups: Any, options: ReadOptions, skip_unreadable: bool) -> Self:
-        stock = self._stock("update")
-        paths = {legible(name).strip(): name for name in stock.names}
+        cache = self._cache("update")
+        paths = {legible(name).strip(): name for name in cache.names}
         images = self._more(data, replace(options, paths=paths))
-        fit, names = self._fit._replace(classes=self._names), self._groups(images, groups)
-        model = type(self)(self._update(fit, stock, images, names, skip_unreadable).run())
+        state, names = self._state._replace(classes=self._names), self._groups(images, groups)
+        model = type(self)(updated_state(state, cache, images, names, skip_unreadable))
         if isinstance(groups, str):
             model.record["groups"] = groups
         model._origins = dict(self._origins)
@@ -224,12 +225,13 @@ class Model(ABC):
         out: PathLike | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """A new model, which has also learned from these labelled images. This one is unchanged.
+        """Return a new model that has also learned from these labelled images.
 
-        They may bring new classes. One that the model has seen, by its pixels or its path,
-        corrects its label. The earlier files are not needed, since a model keeps their features.
-        `groups` apply to those too. The result is calibrated afresh, out of fold. `out` replaces
-        no model but this one, unless `overwrite`. The other arguments are as for `fit`.
+        This model is unchanged. The images may bring new classes. One that the model has seen, by
+        its pixels or its path, corrects its label. The earlier files are not needed, since a model
+        keeps their features. `groups` apply to known images too. The result is calibrated afresh,
+        out of fold. `out` replaces no model but this one, unless `overwrite`. The other arguments
+        are as for `fit`.
         """
         flag("overwrite", overwrite)
         folder = model_folder(out) if out else None
@@ -248,27 +250,28 @@ class Model(ABC):
         return model
 
     def clusters(self) -> pd.DataFrame:
-        """The clusters of similar training images that cross-validation held out whole.
+        """Tabulate the clusters of similar training images that cross-validation held out whole.
 
         Each image has its `path`, its `cluster` and that cluster's `size`, the largest first. An
         image that resembles no other is a cluster of one. If they show real groups, such as
         videos or patients, name those with `groups=`.
         """
-        return cluster_table(self._stock("clusters"))
+        return cluster_table(self._cache("clusters"))
 
     def plot_clusters(self, count: int = 8) -> "Figure":
         """Draw some images of each of the `count` largest clusters, if their files are here."""
         whole("count", count)
-        return plot_clusters(self._fit, self._stock("plot_clusters"), count)
+        return plot_clusters(self._state, self._cache("plot_clusters"), count)
 
     def prior(self) -> HeadPrior | GaussianPrior:
-        """What this model has learned, for `fit(..., prior=)` on related images. It has `save`.
+        """Return what this model has learned, as a prior for `fit(..., prior=)` on related images.
 
         For the default's models that is the posterior over the head: a few megabytes, plus the
-        backbone if that was adapted. It has no image and no row for an image, which is no guarantee
-        of privacy. For a model that ran chains, it is a Gaussian over the backbone's weights.
+        backbone if that was fine-tuned. It has no image and no row for an image, which is no
+        guarantee of privacy. For the paper's methods, it is a Gaussian over the backbone's weights.
+        Either kind has a `save` method.
         """
-        return prior_of(self._fit._replace(classes=self._names))
+        return prior_of(self._state._replace(classes=self._names))
 
     def _one(self, image: Any) -> Picture:
         if len(images := self._as_trained(self._images(image))) != 1:
@@ -278,16 +281,16 @@ class Model(ABC):
         return images.pictures[0]
 
     def explain(self, image: Any, of: str | int | None = None) -> "Figure":
-        """Draw where the evidence lies in one image, and the training images most like it.
+        """Draw an occlusion map of one image, and the training images most like it.
 
         of: the class or tag to explain; by default the likeliest.
         """
-        from bayes_transfer.models.explanation import by_hiding  # matplotlib loads only here
+        from bayes_transfer.models.explain import occlusion_figure  # matplotlib loads only here
 
         if of is not None:
             one_of("class", str(of), self._names)
         output = None if of is None else self._names.index(str(of))
-        return by_hiding(self._fit._replace(classes=self._names), self._one(image), output)
+        return occlusion_figure(self._state._replace(classes=self._names), self._one(image), output)
 
     def export(
         self, path: PathLike, *, precision: str = "float32", data: Any = None
@@ -307,9 +310,12 @@ class Model(ABC):
                 f"{path} is a folder. Give the name of a file, such as model.onnx."
             )
         self._check_output(path, data)
-        fit, most = self._fit._replace(classes=self._names), 8 if precision == "float32" else 100
+        state, most = (
+            self._state._replace(classes=self._names),
+            8 if precision == "float32" else 100,
+        )
         images = (
-            ImageDataset("training", some_still_there(fit, most))
+            ImageDataset("training", some_training_pictures(state, most))
             if data is None
             else self._labelled(data)
         )
@@ -318,28 +324,28 @@ class Model(ABC):
                 "int8 is measured on images, and this model has no training files to hand. Pass "
                 "some labelled images as data= (--data)."
             )
-        return export(fit, path, precision, images)
+        return export(state, path, precision, images)
 
     def _write(self, folder: Path, features: bool) -> None:
-        spread, record = self._fit.predictor.spread, self.record
+        covariance, record = self._state.posterior.covariance, self.record
         if (
             not features
-            and spread
+            and covariance
             and not record["prior"]
-            and len(spread.rows) > kept_rank(record["data"]["images"])
+            and len(covariance.rows) > kept_rank(record["data"]["images"])
         ):
             warnings.warn(
                 "An earlier release fitted this model, and its posterior spans the features of all "
                 "its training images. Update it or fit it again before you share it.",
                 stacklevel=3,
             )
-        write_model(folder, self._fit._replace(classes=self._names, record=record), features)
-        self._origins |= replacing.origin(folder)
+        write_model(folder, self._state._replace(classes=self._names, record=record), features)
+        self._origins |= overwriting.origin(folder)
 
     def _save_update(self, folder: Path, features: bool, overwrite: bool) -> None:
-        with replacing.saving(folder):
+        with overwriting.saving(folder):
             if not overwrite:
-                replacing.check_update(folder, self._origins, self.record["data"]["fingerprint"])
+                overwriting.check_update(folder, self._origins, self.record["data"]["fingerprint"])
             self._write(folder, features)
 
     def save(self, path: PathLike, *, features: bool = True, overwrite: bool = False) -> None:
@@ -350,12 +356,12 @@ class Model(ABC):
         overwrite: save even if the folder's model was updated or calibrated after this one was
             read from it.
         """
-        with replacing.saving(folder := model_folder(path)):
+        with overwriting.saving(folder := model_folder(path)):
             if not overwrite:
-                replacing.check_save(folder, self._origins)
+                overwriting.check_save(folder, self._origins)
             self._write(folder, features)
 
     def __repr__(self) -> str:
-        fit = self._fit
-        counts = f"{len(self.classes)} {fit.task.noun}, {len(fit.predictor.samples)} samples"
-        return f"{type(self).__name__}({fit.backbone.name}, {counts.removesuffix(', 1 samples')})"
+        state = self._state
+        counts = f"{len(self.classes)} {state.task.noun}, {len(state.posterior.samples)} samples"
+        return f"{type(self).__name__}({state.backbone.name}, {counts.removesuffix(', 1 samples')})"

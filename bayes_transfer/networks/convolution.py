@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['speed_up']
 
-# %% ../../nbs/networks/convolution.ipynb #593c7299
+# %% ../../nbs/networks/convolution.ipynb #18faf6fb
 from functools import partial
 from typing import Any
 
@@ -48,9 +48,12 @@ def _depthwise(gap: int, x: Tensor, weight: Tensor, bias: None) -> Tensor:
         return x * weight[:, :, 1, 1, None]
     return F.conv2d(x, weight, bias, 1, gap, gap, len(weight))
 
-# %% ../../nbs/networks/convolution.ipynb #7990ce56
+# %% ../../nbs/networks/convolution.ipynb #577efc15
 def speed_up(layer: nn.Conv2d) -> None:
-    """For a plain, wide 3×3 layer. Any other is left alone."""
+    """Give a 3×3 convolution a faster CPU path for tiny feature maps, in place.
+
+    Only a dense or depthwise layer with no bias and at least 256 input channels is changed.
+    """
     stride, gap = layer.stride[0], layer.dilation[0]
     shape = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.padding_mode
     plain = shape == ((3, 3), (stride, stride), (gap, gap), (gap, gap), "zeros")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAME', 'ARCHITECTURE', 'for_timm', 'weights']
 
-# %% ../../nbs/networks/dinov2.ipynb #b324906e
+# %% ../../nbs/networks/dinov2.ipynb #d6d54cfd
 from collections.abc import Mapping
 
 import torch
@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor
 
-# %% ../../nbs/networks/dinov2.ipynb #6756c09f
+# %% ../../nbs/networks/dinov2.ipynb #01344460
 NAME, ARCHITECTURE = "facebook/dinov2-small", "vit_small_patch14_dinov2"
 _RENAMED = {
     "embeddings.cls_token": "cls_token",
@@ -29,7 +29,10 @@ _RENAMED = {
 
 
 def for_timm(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """timm keeps queries, keys and values in one matrix, and has no mask token."""
+    """Convert a DINOv2 state dict from the layout of `transformers` to timm's.
+
+    timm keeps queries, keys and values in one matrix, and has no mask token.
+    """
     renamed = {}
     for key, tensor in state.items():
         for old, new in _RENAMED.items():
@@ -43,4 +46,5 @@ def for_timm(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def weights() -> dict[str, Tensor]:
+    """Fetch DINOv2-small's weights from the Hugging Face Hub, as a timm state dict."""
     return for_timm(load_file(hf_hub_download(NAME, "model.safetensors")))

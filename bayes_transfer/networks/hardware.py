@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Hardware', 'choose', 'check_room', 'free_memory']
 
-# %% ../../nbs/networks/hardware.ipynb #16052dd4
+# %% ../../nbs/networks/hardware.ipynb #004000bf
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,17 +15,20 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from ..basics.ranks import ALONE, Ranks
 from . import convolution
+from ..utils.distributed import ALONE, Ranks
 
-# %% ../../nbs/networks/hardware.ipynb #b98fa7f7
+# %% ../../nbs/networks/hardware.ipynb #d1a021e6
 @dataclass(frozen=True)
 class Hardware:
+    """Where a network runs: the device, whether it uses bfloat16, and the distributed ranks."""
+
     device: torch.device
     bfloat16: bool
     ranks: Ranks = ALONE
 
     def place(self, net: nn.Module) -> None:
+        """Move `net` to the device, and set up its convolutions to run fastest there."""
         net.to(self.device)
         if self.device.type in ("cpu", "cuda"):
             for module in net.modules():
@@ -35,9 +38,11 @@ class Hardware:
                         convolution.speed_up(module)
 
     def autocast(self) -> torch.autocast:
+        """Return a context that computes in bfloat16, if this hardware uses it."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def describe(self) -> str:
+        """Name the device and the precision, for a run's record."""
         name = (
             torch.cuda.get_device_name(self.device)
             if self.device.type == "cuda"
@@ -45,9 +50,9 @@ class Hardware:
         )
         return f"{self.device.type} ({name}), {'bfloat16' if self.bfloat16 else 'float32'}"
 
-# %% ../../nbs/networks/hardware.ipynb #c3b2d1e0
+# %% ../../nbs/networks/hardware.ipynb #0e418563
 def _has_bfloat16(device: torch.device) -> bool:
-    """Only in hardware: emulated bfloat16 is slower than float32."""
+    """Return whether the device has native bfloat16. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
@@ -57,6 +62,10 @@ def _has_bfloat16(device: torch.device) -> bool:
 def choose(
     device: str | torch.device = "auto", mixed_precision: bool = True, ranks: Ranks = ALONE
 ) -> Hardware:
+    """Resolve a device to a `Hardware`. "auto" takes CUDA, then MPS, then the CPU.
+
+    With `mixed_precision`, it uses bfloat16 where the device has it natively.
+    """
     if device == "auto":
         device = (
             "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
@@ -69,8 +78,9 @@ def choose(
         ) from None
     return Hardware(chosen, mixed_precision and _has_bfloat16(chosen), ranks)
 
-# %% ../../nbs/networks/hardware.ipynb #acb97f1d
+# %% ../../nbs/networks/hardware.ipynb #06090071
 def check_room(weights: Iterable[Tensor], copies: int, remedy: str) -> None:
+    """Raise MemoryError, advising `remedy`, unless `copies` of the weights fit in main memory."""
     needed = copies * sum(weight.nbytes for weight in weights)
     if needed > (free := free_memory()):
         raise MemoryError(
@@ -80,7 +90,7 @@ def check_room(weights: Iterable[Tensor], copies: int, remedy: str) -> None:
 
 
 def free_memory() -> int:
-    """Bytes of main memory that can still be had, within a container's limit if there is one."""
+    """Return the bytes of main memory still available, within any container's limit."""
     free = int(psutil.virtual_memory().available)
     limit = Path("/sys/fs/cgroup/memory.max")
     if limit.exists() and limit.read_text().strip().isdigit():

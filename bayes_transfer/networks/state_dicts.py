@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['State', 'RESNETS', 'read', 'under', 'Part', 'parts', 'shapes', 'resnet_name', 'resnets', 'layer', 'projection_head']
 
-# %% ../../nbs/networks/state_dicts.ipynb #8fc86330
+# %% ../../nbs/networks/state_dicts.ipynb #bd8b94da
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -16,9 +16,9 @@ import timm
 import torch
 from torch import Tensor, nn
 
-from ..storage.files import read_tensors, read_torch
+from ..utils.files import read_tensors, read_torch
 
-# %% ../../nbs/networks/state_dicts.ipynb #5424ceef
+# %% ../../nbs/networks/state_dicts.ipynb #dd0ced74
 State = dict[str, Tensor]
 
 
@@ -30,13 +30,14 @@ def _flattened(saved: Any, prefix: str = "") -> State:
 
 
 def read(path: Path) -> State:
-    """Every tensor in the file, under its dotted path."""
+    """Read every tensor in a checkpoint file, keyed by its dotted path."""
     if not path.is_file():
         raise FileNotFoundError(f"The checkpoint {path} does not exist. Check the path.")
     return read_tensors(path)[0] if path.suffix == ".safetensors" else _flattened(read_torch(path))
 
 
 def under(state: State, prefix: str) -> State:
+    """Return the entries of a state dict whose keys start with `prefix`, without the prefix."""
     return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
 
 # %% ../../nbs/networks/state_dicts.ipynb #954b7292
@@ -62,8 +63,10 @@ def _from_converted(key: str) -> str:
         key = re.sub(pattern, name, key)
     return key
 
-# %% ../../nbs/networks/state_dicts.ipynb #e3171355
+# %% ../../nbs/networks/state_dicts.ipynb #ff08bbbc
 class Part(NamedTuple):
+    """A candidate backbone inside a checkpoint: its key prefix, and its renamed tensors."""
+
     prefix: str
     state: State
     converted: bool = False  # from Google's SimCLRv2
@@ -74,6 +77,11 @@ def _prefixes(state: State, name: str) -> list[str]:
 
 
 def parts(state: State, first: str) -> Iterator[Part]:
+    """Yield each candidate backbone in a checkpoint, found by its first weight's name.
+
+    ResNets saved as a numbered `Sequential` or as a converted SimCLRv2 are found too, and are given
+    torchvision's names.
+    """
     for prefix in _prefixes(state, first):
         yield Part(prefix, under(state, prefix))
     for prefix in _prefixes(state, "4.0.conv1.weight"):
@@ -81,7 +89,7 @@ def parts(state: State, first: str) -> Iterator[Part]:
     for prefix in _prefixes(state, "net.1.blocks.0.projection.bn.0.weight"):
         yield Part(prefix, {_from_converted(k): v for k, v in under(state, prefix).items()}, True)
 
-# %% ../../nbs/networks/state_dicts.ipynb #8332c2bf
+# %% ../../nbs/networks/state_dicts.ipynb #6e2dd7e8
 RESNETS = (
     "resnet18 resnet34 resnet50 resnet101 resnet152 wide_resnet50_2 wide_resnet101_2 "
     "resnext50_32x4d resnext101_32x8d"
@@ -89,11 +97,12 @@ RESNETS = (
 
 
 def shapes(state: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    """Return the shape of each tensor in a state dict, leaving out BatchNorm's step counters."""
     return {k: v.shape for k, v in state.items() if not k.endswith("num_batches_tracked")}
 
 
 def resnet_name(state: State) -> str | None:
-    """The timm name of the ResNet whose weights have just these names and shapes."""
+    """Return the timm name of the ResNet with exactly these weight names and shapes, or None."""
     found = {
         k: shape for k, shape in shapes(state).items() if re.match(r"conv1\.|bn1\.|layer\d", k)
     }
@@ -105,18 +114,19 @@ def resnet_name(state: State) -> str | None:
 
 
 def resnets(state: State) -> list[tuple[str, Part]]:
-    """The torchvision-style ResNets in a checkpoint, and their timm names."""
+    """List the torchvision-style ResNets in a checkpoint, each with its timm name."""
     return [
         (name, part) for part in parts(state, "conv1.weight") if (name := resnet_name(part.state))
     ]
 
-# %% ../../nbs/networks/state_dicts.ipynb #e948f46c
+# %% ../../nbs/networks/state_dicts.ipynb #7e1c3c02
 _PROJECTION = re.compile(
     r"(.*?(?:\b(?:projector|projection|projection_head|contrastive_head|head|g)\.|\bfc\.(?=\d)))"
 )
 
 
 def layer(state: State) -> nn.Module:
+    """Build a `Linear` or `BatchNorm1d` layer from its state dict."""
     layer: nn.Module
     if "running_mean" in state:
         layer = nn.BatchNorm1d(len(state["running_mean"]), affine="weight" in state)
@@ -140,9 +150,12 @@ def _chain(head: State, features: int) -> nn.Module | None:
     fits = len(layers) > 1 and getattr(layers[0], "in_features", None) == features
     return nn.Sequential(*layers) if fits else None
 
-# %% ../../nbs/networks/state_dicts.ipynb #560b67b6
+# %% ../../nbs/networks/state_dicts.ipynb #69e5caa2
 def projection_head(state: State, features: int, beside: str = "") -> nn.Module | None:
-    """The SimCLR head that takes `features` inputs; of several, the nearest to `beside`."""
+    """Rebuild a checkpoint's SimCLR projection head that takes `features` inputs, if any.
+
+    Of several, it takes the one whose key prefix is most like `beside`.
+    """
     prefixes = list(dict.fromkeys(found[1] for key in state if (found := _PROJECTION.match(key))))
     prefixes.sort(key=lambda prefix: -len(os.path.commonprefix([prefix, beside])))
     return next(filter(None, (_chain(under(state, prefix), features) for prefix in prefixes)), None)

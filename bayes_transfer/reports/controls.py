@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['tuning', 'scores', 'table']
 
-# %% ../../nbs/reports/controls.ipynb #26840a07
+# %% ../../nbs/reports/controls.ipynb #9128fa76
 from pathlib import Path
 
 import pandas as pd
 
 from .claims import paired
-from ..storage.files import read_record
+from ..utils.files import read_record
 
-# %% ../../nbs/reports/controls.ipynb #21ef0f59
+# %% ../../nbs/reports/controls.ipynb #b6609da3
 def tuning(results: pd.DataFrame, records: Path) -> pd.DataFrame:
-    """Each search behind the first seed's models."""
+    """Tabulate the first seed's hyperparameter searches, and whether each best is inside its grid.
+
+    `records` is the folder of the runs' JSON records.
+    """
     rows = []
     for run in results[results.seed == results.seed.min()].itertuples():
         searches = read_record(records / f"{run.run}.json", "run")["chosen"].get("searches", {})
@@ -33,7 +36,7 @@ def tuning(results: pd.DataFrame, records: Path) -> pd.DataFrame:
 
 
 def scores(results: pd.DataFrame) -> pd.DataFrame:
-    """Means over seeds, with standard errors."""
+    """Tabulate error, NLL, ECE and how far the weights moved, as means ± s.e. over seeds."""
     results = results.assign(moved=100 * results.moved)
     groups = results.groupby(["dataset", "n", "method"], sort=False)
     forms = {"error_percent": "{:.1f}", "nll": "{:.3f}", "ece": "{:.3f}", "moved": "{:.2f}"}
@@ -44,7 +47,7 @@ def scores(results: pd.DataFrame) -> pd.DataFrame:
     names = ["error (%)", "NLL", "ECE", "weights moved (%)"]
     return pd.DataFrame(cells).set_axis(names, axis=1).reset_index()
 
-# %% ../../nbs/reports/controls.ipynb #5849a438
+# %% ../../nbs/reports/controls.ipynb #69c18019
 def _row(control: str, results: pd.DataFrame, first: str, second: str) -> dict[str, str]:
     error, nll = (paired(results, first, second, metric) for metric in ("error", "nll"))
     spread = (f" ± {100 * error.sem:.1f}", f" ± {nll.sem:.3f}") if error.pairs > 1 else ("", "")
@@ -57,7 +60,10 @@ def _row(control: str, results: pd.DataFrame, first: str, second: str) -> dict[s
 
 
 def table(results: pd.DataFrame, doubled: pd.DataFrame, planted: pd.DataFrame) -> pd.DataFrame:
-    """Paired differences. Below zero favours the first that is named."""
+    """Tabulate the control experiments as paired differences at the largest training size.
+
+    A value below zero favours the method that its row names first.
+    """
     results = results[results.n == results.n.max()]
     both = pd.concat([results, doubled.assign(method=doubled.method + " doubled")])
     rows = [_row("Fine-tuning against the probe", results, "sgd_init", "probe")]

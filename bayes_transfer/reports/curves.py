@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['COLOURS', 'by_size', 'rank_and_scale', 'directions_and_kinds', 'reliability']
 
-# %% ../../nbs/reports/curves.ipynb #107ee7a6
+# %% ../../nbs/reports/curves.ipynb #492e1ab9
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..basics.canvas import Shown
-from ..recipes.methods import METHODS
+from ..methods.full_network import METHODS
 from . import figures
-from ..storage.files import read_record
+from ..utils.files import read_record
+from ..utils.plots import NotebookFigure, panels
 
 # %% ../../nbs/reports/curves.ipynb #75a532ec
 COLOURS = dict(zip(METHODS, [*colormaps["tab10"](range(10)), "black"], strict=True))
@@ -51,7 +51,7 @@ def _side_by_side(axis: Any, rows: pd.DataFrame) -> None:
     axis.set_xticks(range(len(sizes)), map(str, sizes))
     axis.set_xlim(-0.5, len(sizes) - 0.5)
 
-# %% ../../nbs/reports/curves.ipynb #d72ba08a
+# %% ../../nbs/reports/curves.ipynb #e8049b8c
 def _panel(axis: Any, rows: pd.DataFrame) -> None:
     (_lines if rows.n.nunique() > 2 else _side_by_side)(axis, rows)
     noise = rows.noise.mean() if "noise" in rows else np.nan
@@ -62,10 +62,16 @@ def _panel(axis: Any, rows: pd.DataFrame) -> None:
 
 
 def by_size(sources: Sequence[pd.DataFrame], label: str) -> Figure:
-    """A column for each data set that we ran, and a row for each source. Ours comes first."""
+    """Plot a score against the training size, with a column a data set and a row a source.
+
+    `sources` are tables shaped like `tables.ours`. The first holds our runs, and decides which data
+    sets are shown.
+    """
     datasets = list(sources[0].dataset.unique())
     sources = [rows for rows in sources if rows.dataset.isin(datasets).any()]
-    figure = Shown(figsize=(3.0 * len(datasets) + 2, 2.8 * len(sources)), layout="constrained")
+    figure = NotebookFigure(
+        figsize=(3.0 * len(datasets) + 2, 2.8 * len(sources)), layout="constrained"
+    )
     grid = figure.subplots(len(sources), len(datasets), squeeze=False)
     legend: dict[str, Any] = {}
     for line, rows in zip(grid, sources, strict=True):
@@ -87,9 +93,10 @@ def by_size(sources: Sequence[pd.DataFrame], label: str) -> Figure:
     )
     return figure
 
-# %% ../../nbs/reports/curves.ipynb #c7a0bf76
+# %% ../../nbs/reports/curves.ipynb #66ebf943
 def rank_and_scale(ranks: pd.DataFrame, scales: pd.DataFrame) -> Figure:
-    figure, axes = figures.panels(4, 3.0, 3.3)
+    """Plot test error and NLL against the prior's rank and its variance (the paper's Figure 2a)."""
+    figure, axes = panels(4, 3.0, 3.3)
     for pair, metric in ((axes[:2], "error"), (axes[2:], "nll")):
         for axis, rows, x in zip(pair, (ranks, scales), ("rank", "variance"), strict=True):
             figures.lines(axis, rows, x, metric, "method", x == "variance", COLOURS)
@@ -104,7 +111,8 @@ def rank_and_scale(ranks: pd.DataFrame, scales: pd.DataFrame) -> Figure:
 
 
 def directions_and_kinds(walks: pd.DataFrame, kinds: pd.DataFrame) -> Figure:
-    figure, (left, *rest) = figures.panels(3, 3.4, 3.0)
+    """Plot the source loss along the prior's directions, and test scores by source objective."""
+    figure, (left, *rest) = panels(3, 3.4, 3.0)
     colours = {name: "C0" if name.startswith("top") else "0.6" for name in walks.direction}
     figures.lines(left, walks, "distance", "held-out loss", "direction", False, colours)
     left.set_title("source loss about the mean")
@@ -116,11 +124,11 @@ def directions_and_kinds(walks: pd.DataFrame, kinds: pd.DataFrame) -> Figure:
         axis.set_title(f"{kinds.dataset.iloc[0]}, n = {kinds.n.iloc[0]}", parse_math=False)
     return figure
 
-# %% ../../nbs/reports/curves.ipynb #82e5ed67
+# %% ../../nbs/reports/curves.ipynb #7e67328a
 def reliability(results: pd.DataFrame, records: Path) -> Figure:
-    """At each data set's largest n."""
+    """Plot each method's reliability diagram at each data set's largest n, from the run records."""
     datasets = results.groupby("dataset", sort=False)
-    figure, axes = figures.panels(len(datasets))
+    figure, axes = panels(len(datasets))
     for axis, (dataset, rows) in zip(axes, datasets, strict=True):
         rows = rows[rows.n == rows.n.max()]
         sums = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEMPLATE', 'Rows', 'SHOWN', 'Table', 'Gallery', 'Content', 'embedded', 'gallery', 'unfamiliar_gallery', 'render']
 
-# %% ../../nbs/reports/html.ipynb #a44abab3
+# %% ../../nbs/reports/html.ipynb #5def1a5e
 import base64
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import BytesIO
@@ -18,9 +18,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.dataset import ImageDataset
-from ..models.unfamiliar import Found
-from ..storage.files import legible
+from ..models.predictions import BasePredictions
 from ..uncertainty import Array
+from ..utils.files import legible
 
 # %% ../../nbs/reports/html.ipynb #3153f92b
 TEMPLATE = """<!doctype html>
@@ -53,25 +53,29 @@ figure { display: inline-block; width: 136px; margin: 0 8px 10px 0; vertical-ali
 </html>
 """
 
-# %% ../../nbs/reports/html.ipynb #59ace244
+# %% ../../nbs/reports/html.ipynb #f9d5608b
 Rows = list[tuple[str, ...]]
 SHOWN = 14  # pictures in a gallery
 
 
 class Table(NamedTuple):
+    """A table of a report: its title, a note above it, and rows of text."""
+
     title: str
     note: str
     rows: Rows
 
 
 class Gallery(NamedTuple):
+    """A gallery of a report: its title, a note above it, and captioned pictures."""
+
     title: str
     note: str
     entries: Sequence[tuple[str, list[str]]]  # a picture, if there is one, and its caption
 
 
 class Content(NamedTuple):
-    """What a page says of some images."""
+    """The content of a report on some images: a verdict, tables, plots and galleries."""
 
     verdict: str
     tables: list[Table]
@@ -81,6 +85,7 @@ class Content(NamedTuple):
 
 
 def embedded(picture: Figure | Array) -> str:
+    """Encode a figure as a PNG data URI, or an array of pixels as a JPEG one."""
     buffer, kind = BytesIO(), "png" if isinstance(picture, Figure) else "jpeg"
     if isinstance(picture, Figure):
         picture.savefig(buffer, format=kind, dpi=100)
@@ -88,7 +93,7 @@ def embedded(picture: Figure | Array) -> str:
         Image.fromarray(picture).save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-# %% ../../nbs/reports/html.ipynb #be491cea
+# %% ../../nbs/reports/html.ipynb #d194b80e
 def gallery(
     title: str,
     images: ImageDataset,
@@ -96,6 +101,7 @@ def gallery(
     caption: Callable[[int], list[str]],
     note: str = "",
 ) -> Gallery:
+    """Make a gallery of up to `SHOWN` of the images at `rows`, with captions and file names."""
     pictures = {row: images.pictures[row] for row in list(rows)[:SHOWN]}
     entries = [
         (embedded(p.centre(136)), [*caption(i), Path(p.name).name]) for i, p in pictures.items()
@@ -104,9 +110,12 @@ def gallery(
 
 
 def unfamiliar_gallery(
-    images: ImageDataset, found: Found, title: str = "Unfamiliar images"
+    images: ImageDataset, found: BasePredictions, title: str = "Unfamiliar images"
 ) -> list[Gallery]:
-    """Or none, for a model that cannot tell."""
+    """Make a gallery of the images that are flagged as unfamiliar, the most unfamiliar first.
+
+    It is returned in a list, which is empty for a model that has no such score.
+    """
     if not (columns := found._unfamiliar_columns()):
         return []
     flags, score = columns["unfamiliar"], columns["unfamiliarity"]
@@ -119,7 +128,7 @@ def unfamiliar_gallery(
 
 
 def render(model: str, images: ImageDataset, content: Content, caveat: str = "") -> str:
-    """The page. `caveat` stands above all else."""
+    """Render a report as one self-contained HTML page, with any `caveat` at the top."""
     about = {"model": model, "name": Path(images.name).name, "count": len(images), "caveat": caveat}
     drawn = [
         (title, embedded(figure)) for title, figure in {**content.plots, **content.photos}.items()

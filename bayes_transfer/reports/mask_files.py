@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['overlay', 'shaded', 'explained', 'write_masks']
 
-# %% ../../nbs/reports/mask_files.ipynb #34e9ef45
+# %% ../../nbs/reports/mask_files.ipynb #f9311bd1
 import math
 import os
 from collections.abc import Sequence
@@ -17,18 +17,19 @@ import pandas as pd
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ..basics.checks import listing
-from ..basics.progress import track
 from ..data.dataset import ImageDataset
 from ..data.images import Picture
-from ..fitters.fitter import Fit
-from ..models.explanation import explanation
+from ..models.explain import explanation
+from ..models.state import ModelState
 from .pictures import class_colours
-from ..storage.files import as_csv, atomic, legible, write_text
 from ..uncertainty import Array
+from ..utils.checks import listing
+from ..utils.files import as_csv, atomic, legible, write_text
+from ..utils.progress import track
 
-# %% ../../nbs/reports/mask_files.ipynb #c022dcf3
+# %% ../../nbs/reports/mask_files.ipynb #b8eb4264
 def overlay(image: Image.Image, mask: Array, classes: Sequence[str]) -> Image.Image:
+    """Tint an image by its mask's classes. A first class named "background" or "0" stays clear."""
     clear = classes[0].casefold() in ("background", "0")
     tint = Image.fromarray((255 * class_colours()).astype(np.uint8)[mask])
     strength = np.where(clear & (mask == 0), np.uint8(0), np.uint8(128))
@@ -36,18 +37,20 @@ def overlay(image: Image.Image, mask: Array, classes: Sequence[str]) -> Image.Im
 
 
 def shaded(doubt: Array, classes: Sequence[str]) -> Image.Image:
+    """Turn an entropy map into a grey image, from black for none to white for a uniform guess."""
     return Image.fromarray((255 * doubt / math.log(len(classes))).clip(0, 255).astype(np.uint8))
 
 
-def explained(fit: Fit, picture: Picture, mask: Array, doubt: Array) -> Figure:
+def explained(state: ModelState, picture: Picture, mask: Array, doubt: Array) -> Figure:
+    """Plot an image, its mask, its entropy map and the nearest training images."""
     panels = {Path(picture.name).name: (image := picture.open())}
-    panels |= {"its mask": overlay(image, mask, fit.classes)}
-    panels |= {"in doubt (white)": shaded(doubt, fit.classes).convert("RGB")}
-    return explanation(fit, picture, panels)
+    panels |= {"its mask": overlay(image, mask, state.classes)}
+    panels |= {"entropy (white is high)": shaded(doubt, state.classes).convert("RGB")}
+    return explanation(state, picture, panels)
 
 
 def _files(name: Path) -> tuple[str, str, str]:
-    """The names of an image's mask, uncertainty map and overlay."""
+    """Return the file names of an image's mask, uncertainty map and overlay."""
     return f"{name}.png", f"uncertainty/{name}.png", f"overlays/{name}.jpg"
 
 
@@ -79,7 +82,10 @@ def _check_folder(folder: Path, names: Sequence[Path], images: ImageDataset, cla
 
 
 def write_masks(model: Any, images: ImageDataset, folder: Path, false_alarms: float = 0.05) -> None:
-    """One image at a time, so that any number fit in memory."""
+    """Write each image's mask, overlay and uncertainty map, and `areas.csv` and `classes.txt`.
+
+    Images are predicted one at a time, so that any number fit in memory.
+    """
     paths, rows = [Path(name).absolute() for name in images.names], []
     root = os.path.commonpath([path.parent for path in paths])
     names, classes = [path.relative_to(root) for path in paths], "\n".join(model.classes) + "\n"

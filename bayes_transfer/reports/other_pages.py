@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMES', 'tag_page', 'number_page', 'mask_page']
 
-# %% ../../nbs/reports/other_pages.ipynb #bb1aca7d
+# %% ../../nbs/reports/other_pages.ipynb #451dbc21
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,12 +14,13 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .. import uncertainty
-from ..basics.checks import listing
 from ..data.dataset import ImageDataset
 from ..data.masks import IGNORED
-from ..models.unfamiliar import Found
+from ..models.predictions import BasePredictions
 from . import figures
 from .html import Content, Rows, Table, gallery, unfamiliar_gallery
+from ..utils.checks import listing
+from ..utils.plots import panels
 
 # %% ../../nbs/reports/other_pages.ipynb #426273d7
 NAMES = {
@@ -52,9 +53,9 @@ def _by_name(title: str, note: str, columns: Mapping[str, Mapping[str, float]]) 
     rows = [(name, *(_shown(column[name]) for column in columns.values())) for name in names]
     return Table(title, note, [("", *columns), *rows])
 
-# %% ../../nbs/reports/other_pages.ipynb #558d2d9d
+# %% ../../nbs/reports/other_pages.ipynb #8d725906
 def tag_page(model: Any, images: ImageDataset) -> Content:
-    """The content of a report on tags."""
+    """Build a multi-label model's report: scores by tag, reliability and the worst mistakes."""
     found = model.predict(images)
     scores, misses = found._scores(truth := images.targets), found.probs - truth
     known, misses = ~np.isnan(truth), np.nan_to_num(misses)
@@ -65,7 +66,7 @@ def tag_page(model: Any, images: ImageDataset) -> Content:
         "F1": scores["f1_by_tag"],
     }
     by_tag = _by_name("By tag", "A tag is said where its probability is a half or more.", columns)
-    figure, (axis,) = figures.panels(1)
+    figure, (axis,) = panels(1)
     figures.reliability(
         axis, {"": [uncertainty.bin_sums(found.probs[known], truth[known], bins=10)]}
     )
@@ -84,7 +85,7 @@ def tag_page(model: Any, images: ImageDataset) -> Content:
     verdict = f"It has every tag right for {1 - len(rows) / len(images):.0%} of them."
     return Content(verdict, [_scores(scores), by_tag], {"Reliability": figure}, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #3af50ac6
+# %% ../../nbs/reports/other_pages.ipynb #29e11371
 def _interval_rows(found: Any, truth: Any) -> Rows:
     rows: Rows = []
     for coverage in (0.5, 0.8, 0.9, 0.95):
@@ -98,10 +99,10 @@ def _interval_rows(found: Any, truth: Any) -> Rows:
 
 
 def number_page(model: Any, images: ImageDataset) -> Content:
-    """The content of a report on numbers."""
+    """Build a regressor's report: scores, interval coverage and the worst mistakes."""
     found = model.predict(images)
     scores, truth = found._scores(images.targets), images.targets[:, 0]
-    figure, (axis,) = figures.panels(1, 5.5, 4.5)
+    figure, (axis,) = panels(1, 5.5, 4.5)
     axis.scatter(found.values, truth, 12)
     if "coverage" in scores:
         axis.vlines(found.values, *found.intervals(0.9).T, alpha=0.2, label="90% interval")
@@ -124,7 +125,7 @@ def number_page(model: Any, images: ImageDataset) -> Content:
     plots: dict[str, Figure] = {"Predicted against true": figure}
     return Content(verdict, [_scores(scores), intervals], plots, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #5e30e919
+# %% ../../nbs/reports/other_pages.ipynb #dfb261ba
 def _wrong_share(found: Any, images: ImageDataset) -> float:
     assert images.masks is not None
     known = (truth := images.masks[0].open()) != IGNORED
@@ -132,7 +133,10 @@ def _wrong_share(found: Any, images: ImageDataset) -> float:
 
 
 def mask_page(model: Any, images: ImageDataset) -> Content:
-    """Images are predicted one at a time, so that only a few masks are ever held."""
+    """Build a segmenter's report: scores by class, example masks and the worst ones.
+
+    Images are predicted one at a time, so that only a few masks are ever held.
+    """
     scores, wrong, each = model._scores(images), [], []
     for one in (images.subset(np.array([row])) for row in range(len(images))):
         wrong.append(_wrong_share(found := model.predict(one), one))
@@ -146,5 +150,5 @@ def mask_page(model: Any, images: ImageDataset) -> Content:
     plots = {"Some of the images": model.plot(images)}
     plots["The worst"] = model.plot(images.subset(np.argsort(wrong)[::-1][:4]))
     verdict = f"It has {scores['pixel_accuracy']:.1%} of the pixels right."
-    galleries = unfamiliar_gallery(images, Found(_variances=joined))
+    galleries = unfamiliar_gallery(images, BasePredictions(_variances=joined))
     return Content(verdict, tables, {}, galleries, plots)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gallery', 'class_colours', 'side_by_side']
 
-# %% ../../nbs/reports/pictures.ipynb #3d9b87fd
+# %% ../../nbs/reports/pictures.ipynb #a933a658
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,17 +15,17 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..basics.canvas import Shown
 from ..data.dataset import ImageDataset
 from ..data.images import Picture
 from ..data.masks import IGNORED
 from ..uncertainty import Array
+from ..utils.plots import NotebookFigure
 
-# %% ../../nbs/reports/pictures.ipynb #44e18806
+# %% ../../nbs/reports/pictures.ipynb #033720f5
 def _grid(
     rows: int, columns: int, width: float, height: float, extra: float = 0
 ) -> tuple[Figure, Any]:
-    figure = Shown(figsize=(columns * width, rows * height + extra), layout="constrained")
+    figure = NotebookFigure(figsize=(columns * width, rows * height + extra), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False)
     for axis in axes.flat:
         axis.set(xticks=[], yticks=[], frame_on=False)
@@ -33,7 +33,7 @@ def _grid(
 
 
 def gallery(rows: Mapping[str, Sequence[tuple[Picture, str]]]) -> Figure:
-    """A row of captioned pictures under each name."""
+    """Plot a row of captioned pictures for each name in `rows`."""
     figure, axes = _grid(len(rows), max(map(len, rows.values())), 1.2, 1.45)
     for line, (name, entries) in zip(axes, rows.items(), strict=True):
         line[0].set_ylabel(name, parse_math=False)
@@ -42,9 +42,9 @@ def gallery(rows: Mapping[str, Sequence[tuple[Picture, str]]]) -> Figure:
             axis.set_title(caption, fontsize=8, parse_math=False)
     return figure
 
-# %% ../../nbs/reports/pictures.ipynb #1e1ba838
+# %% ../../nbs/reports/pictures.ipynb #5609204e
 def class_colours() -> Array:
-    """From 0 to 1, for each value of a mask."""
+    """Return an RGB colour from 0 to 1 for each value of a mask. The ignored value is white."""
     palette = np.concatenate([colormaps[name](range(20)) for name in ("tab20", "tab20b")])[:, :3]
     colours = np.resize(np.concatenate([palette[::2], palette[1::2]]), (IGNORED + 1, 3))
     colours[IGNORED] = 1
@@ -54,7 +54,10 @@ def class_colours() -> Array:
 def side_by_side(
     images: ImageDataset, masks: Sequence[Array], uncertainty: Sequence[Array]
 ) -> Figure:
-    """Image, truth, prediction and uncertainty. Ignored pixels are white."""
+    """Plot each image beside its true mask, its predicted mask and its entropy map.
+
+    Ignored pixels are white.
+    """
     assert images.masks is not None
     colours = class_colours()
     figure, axes = _grid(len(images), 4, 2.4, 1.75, extra=0.9)

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['write']
 
-# %% ../../nbs/reports/report.ipynb #38528a9d
+# %% ../../nbs/reports/report.ipynb #bbddedaf
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..data.dataset import ImageDataset
-from ..fitters.summary import about_clusters, in_words
+from ..methods.summary import about_clusters, in_words
 from ..models.clusters import cluster_pictures
 from ..models.model import Model
 from .html import Content, Gallery, Rows, Table, embedded, render
-from ..storage.files import PathLike, write_text
+from ..utils.files import PathLike, write_text
 
-# %% ../../nbs/reports/report.ipynb #ee5be00b
+# %% ../../nbs/reports/report.ipynb #812f844c
 def _estimates(model: Model) -> list[Table]:
-    """What cross-validation on the training images foresaw, if the model has that."""
+    """Tabulate the model's cross-validated estimates from its training images, if it has any."""
     chosen = model.record["chosen"]
     if not (estimates := chosen.get("estimates")):
         return []
@@ -35,7 +35,7 @@ def _estimates(model: Model) -> list[Table]:
 
 
 def _clusters(model: Model) -> list[Gallery]:
-    if model._fit.stock is None:
+    if model._state.cache is None:
         return []
     return [
         Gallery(
@@ -43,7 +43,7 @@ def _clusters(model: Model) -> list[Gallery]:
             "",
             [(embedded(picture.centre(136)), [Path(picture.name).name]) for picture in pictures],
         )
-        for title, pictures in cluster_pictures(model._fit, model._fit.stock, 4, 6).items()
+        for title, pictures in cluster_pictures(model._state, model._state.cache, 4, 6).items()
     ]
 
 
@@ -55,7 +55,10 @@ def write(
     groups: Any,
     training_images: bool,
 ) -> Path:
-    """Write the report whose content `page` makes from the model and the images to score."""
+    """Write a model's HTML report on `data`, and return its path.
+
+    `page` builds the task's own content from the model and the images to score.
+    """
     path = model._check_output(path, data)
     scored = model._to_report(data, groups)
     model._check_output(path, scored.images)

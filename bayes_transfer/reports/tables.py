@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['PAPER', 'REPLICATION', 'PER_CLASS', 'paper', 'replication', 'with_error', 'ours', 'beside', 'markdown', 'save']
 
-# %% ../../nbs/reports/tables.ipynb #a7c3c66c
+# %% ../../nbs/reports/tables.ipynb #c9bdf2cb
 from importlib import resources
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from ..recipes.methods import METHODS
-from .figures import error_noise
-from ..storage.files import write_text
+from ..methods.full_network import METHODS
+from .figures import binomial_se
+from ..utils.files import write_text
 
-# %% ../../nbs/reports/tables.ipynb #82331bea
+# %% ../../nbs/reports/tables.ipynb #ee0d655d
 PAPER, REPLICATION = "Shwartz-Ziv et al. 2022", "Harvey et al. 2024"
 PER_CLASS = ("pets", "flowers")  # the paper scores these by mean per-class error
 
@@ -29,41 +29,43 @@ def _read(name: str, credit: str) -> pd.DataFrame:
 
 
 def paper(table: int) -> pd.DataFrame:
+    """Return the rows of one numbered table of Shwartz-Ziv et al. (2022)."""
     rows = _read("paper", PAPER)
     return rows[rows.table == table].rename(columns={"plus_minus": "spread"})
 
 
 def replication(dataset: str, metric: str = "error_percent") -> pd.DataFrame:
+    """Return the results of Harvey et al. (2024) on a data set, with `metric` as `value`."""
     rows = _read("replication", REPLICATION)
     return (
         rows[rows.dataset == dataset].rename(columns={metric: "value"}).assign(spread=float("nan"))
     )
 
-# %% ../../nbs/reports/tables.ipynb #63aacb77
+# %% ../../nbs/reports/tables.ipynb #3ff8c28f
 def with_error(results: pd.DataFrame) -> pd.DataFrame:
-    """Adds each data set's own error, in percent."""
+    """Add `error_percent`: the mean per-class error for Pets and Flowers, else the plain error."""
     own = results.mean_class_error.where(results.dataset.isin(PER_CLASS), results.error)
     return results.assign(error_percent=100 * own)
 
 
 def ours(results: pd.DataFrame, metric: str, factor: float = 1.0) -> pd.DataFrame:
-    """Means and standard errors over seeds, shaped like the published rows.
+    """Summarise our runs as means and standard errors over seeds, shaped like the published rows.
 
     For an error in percent, `noise` is the standard error that the test set's size gives it.
     """
     tested = results.test_images.astype(int).astype(str)
     source = "ours: " + results.backbone + ", " + results.arm + ", " + tested + " test images"
     value = factor * results[metric]
-    noise = 100 * error_noise(value / 100, results.test_images) if "error" in metric else np.nan
+    noise = 100 * binomial_se(value / 100, results.test_images) if "error" in metric else np.nan
     groups = results.assign(source=source, value=value, noise=noise).groupby(
         ["source", "dataset", "n", "method"], sort=False
     )
     means = groups.agg(value=("value", "mean"), spread=("value", "sem"), noise=("noise", "mean"))
     return means.reset_index()
 
-# %% ../../nbs/reports/tables.ipynb #a4bb2ec6
+# %% ../../nbs/reports/tables.ipynb #7cb437f1
 def beside(*parts: pd.DataFrame, rows: tuple[str, ...] = ("n",)) -> pd.DataFrame:
-    """A column a method, and a row for each source and value of `rows`."""
+    """Join results in one table, with a column a method and a row a source and value of `rows`."""
     both = pd.concat(parts, ignore_index=True)
     text = both.value.map("{:.1f}".format) + both.spread.map(
         lambda s: "" if pd.isna(s) else f" ± {s:.1f}"
@@ -76,8 +78,9 @@ def beside(*parts: pd.DataFrame, rows: tuple[str, ...] = ("n",)) -> pd.DataFrame
     sizes, sources = pd.to_numeric(table.n, errors="coerce"), pd.factorize(table.source)[0]
     return table.iloc[np.lexsort((sizes, sources))].reset_index(drop=True)
 
-# %% ../../nbs/reports/tables.ipynb #0fa00463
+# %% ../../nbs/reports/tables.ipynb #c56f825e
 def markdown(table: pd.DataFrame) -> str:
+    """Format a table as Markdown, with any `|` in its cells escaped."""
     lines = [table.columns, ["---"] * table.shape[1], *table.itertuples(index=False)]
     return "".join(
         "| " + " | ".join(str(c).replace("|", r"\|") for c in line) + " |\n" for line in lines
@@ -85,6 +88,7 @@ def markdown(table: pd.DataFrame) -> str:
 
 
 def save(table: pd.DataFrame, stem: Path, caption: str) -> None:
+    """Save a table as `<stem>.csv`, `<stem>.md` and `<stem>.tex`, the last two with the caption."""
     write_text(stem.with_suffix(".csv"), table.to_csv(index=False))
     write_text(stem.with_suffix(".md"), f"{caption}\n\n{markdown(table)}")
     latex = table.to_latex(index=False, escape=True).replace("±", r"$\pm$")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Array', 'temperatures', 'r_hat', 'effective_size', 'diagnose']
 
-# %% ../../nbs/sampling/diagnostics.ipynb #f34c5f68
+# %% ../../nbs/sampling/diagnostics.ipynb #903dbd42
 import math
 import warnings
 from collections.abc import Sequence
@@ -15,14 +15,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .binding import damping_of
+from .step import damping_of
 
-# %% ../../nbs/sampling/diagnostics.ipynb #fddbe576
+# %% ../../nbs/sampling/diagnostics.ipynb #e8b08a09
 @torch.no_grad()
 def temperatures(optimizer: Any) -> dict[str, float]:
-    """Two estimates of an `SGHMC`'s T. Call it between `backward` and `step`, and average them.
+    """Estimate a sampler's kinetic and configurational temperatures (Wenzel et al., ICML 2020).
 
-    The kinetic one is NaN without momentum, and assumes a learning rate that changes slowly.
+    Call it on an `SGHMC` between `backward` and `step`, and average the readings over steps. The
+    configurational one is (w − μ)·∇U / D, for the negative log posterior U over D free weights. The
+    kinetic one is NaN without momentum, and assumes a learning rate that changes slowly.
     """
     prior, weights, velocities = optimizer.prior, {}, {}
     kinetic = virial = 0.0
@@ -53,12 +55,12 @@ def temperatures(optimizer: Any) -> dict[str, float]:
         "configurational": virial / free,
     }
 
-# %% ../../nbs/sampling/diagnostics.ipynb #82047b9b
+# %% ../../nbs/sampling/diagnostics.ipynb #404cf1ce
 Array = NDArray[Any]
 
 
 def _halves(draws: Array) -> tuple[Array, Array, Array]:
-    """The chains split in two, their mean variance, and the pooled variance."""
+    """Split each chain in two. Return the halves, their mean variance and the pooled one."""
     draws = np.asarray(draws, np.float64)
     if draws.ndim < 2 or (n := draws.shape[1] // 2) < 2:
         raise ValueError(
@@ -70,14 +72,22 @@ def _halves(draws: Array) -> tuple[Array, Array, Array]:
 
 
 def r_hat(draws: Array) -> Array:
-    """Split R-hat of each quantity in (chains, draws, ...). Near 1 when the chains agree."""
+    """Compute the split R-hat of each quantity in `draws`, shaped (chains, draws, ...).
+
+    It is √(pooled variance / within-chain variance), and is near 1 when the chains agree (Gelman et
+    al., Bayesian Data Analysis, 3rd edition).
+    """
     _, within, pooled = _halves(draws)
     result: Array = np.sqrt(pooled / within)
     return result
 
 
 def effective_size(draws: Array) -> Array:
-    """Sums autocorrelations in pairs until a pair is negative (Geyer's rule)."""
+    """Estimate the effective sample size of each quantity in `draws`, (chains, draws, ...).
+
+    It is the number of draws over 1 + 2 Σₜ ρₜ, where the autocorrelations ρ are summed in pairs
+    until a pair is negative (Geyer's rule; Gelman et al., Bayesian Data Analysis, 3rd edition).
+    """
     halves, within, pooled = _halves(draws)
     chains, n = halves.shape[:2]
     spectrum = np.fft.rfft(halves - halves.mean(1, keepdims=True), 2 * n, axis=1)
@@ -127,7 +137,7 @@ def _mixing_findings(predictions: Array) -> list[str]:
         )
     return findings
 
-# %% ../../nbs/sampling/diagnostics.ipynb #84c14edd
+# %% ../../nbs/sampling/diagnostics.ipynb #5f71cc48
 def diagnose(
     *,
     losses: Sequence[float] = (),
@@ -135,7 +145,7 @@ def diagnose(
     temperature: float = 1.0,
     predictions: Array | None = None,
 ) -> list[str]:
-    """Warn of what looks wrong, in plain words, and return those warnings.
+    """Warn of signs that a sampler is not working, in plain words, and return those warnings.
 
     `losses` is one chain's trace, `readings` come from `temperatures`, `temperature` is their
     target, and `predictions` is (chains, draws, ...).

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CHUNK', 'Integers', 'project', 'update']
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #eba3ed51
+# %% ../../nbs/sampling/fused_cpu.ipynb #8dac6099
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,7 +24,7 @@ from . import step
 from .noise import BLOCK, STAGES, Floats, compiled, fill_stage
 from .step import Term
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #56f06a65
+# %% ../../nbs/sampling/fused_cpu.ipynb #a6819f0b
 CHUNK = 64 * BLOCK
 Integers = NDArray[np.int64]
 
@@ -41,10 +41,10 @@ _pointer = intrinsic(_to_pointer)
 
 @compiled
 def _at(address: int, start: int, absent: Any) -> Any:
-    """A pointer to element `start` of a tensor, or to the stand-in for an absent one."""
+    """Return a pointer to element `start` of a tensor, or to `absent` if its address is 0."""
     return _pointer(address + 4 * start if address else absent)
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #1e52d7d9
+# %% ../../nbs/sampling/fused_cpu.ipynb #98a8d505
 def _to_prefetch(typing_context: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, word = cgutils.voidptr_t, cgutils.int32_t
@@ -61,7 +61,7 @@ _prefetch = intrinsic(_to_prefetch)  # only a hint, so an address past the end d
 
 @compiled
 def _fetch(address: int, start: int) -> None:
-    """One stage's share of a tensor, a cache line at a time."""
+    """Prefetch the elements of a tensor that one stage covers, a cache line at a time."""
     if address:
         for offset in range(0, BLOCK // STAGES, 16):
             _prefetch(address + 4 * (start + offset))
@@ -147,7 +147,7 @@ def _update(
                 m[i] = moved
                 w[i] -= lr * (old * moved + new * kick)
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #7b68d31f
+# %% ../../nbs/sampling/fused_cpu.ipynb #f56f8aaa
 def _in_threads(kernel: Callable[..., None], terms: Sequence[Term], *arguments: Any) -> None:
     sizes = step.sizes(terms)
     chunks = step.chunks(sizes, CHUNK)
@@ -155,17 +155,23 @@ def _in_threads(kernel: Callable[..., None], terms: Sequence[Term], *arguments: 
     threads = min(torch.get_num_threads(), sum(sizes) // (4 * CHUNK))
     if threads <= 1:
         return kernel(*arguments, 0, len(chunks))
-    # More shares than threads, since chunks of small tensors are short.
+    # More tasks than threads, since chunks of small tensors are short.
     edges = np.linspace(0, len(chunks), 16 * threads + 1).astype(int).tolist()
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda first, last: kernel(*arguments, first, last), edges[:-1], edges[1:]))
 
 
 def project(terms: Sequence[Term], rank: int) -> Tensor:
+    """Run a sampler step's first pass on the CPU: sum u = Fᵀ(q·(r − c·g)) over the terms."""
     shares = np.zeros((len(step.chunks(step.sizes(terms), CHUNK)), rank))
     _in_threads(_project, terms, shares)
     return torch.from_numpy(shares.sum(0))
 
 
 def update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
+    """Run a sampler step's second pass on the CPU: move the weights and momenta in place.
+
+    `a` and `b` are the low-rank force and noise that all tensors share. `key` seeds the rest of the
+    noise.
+    """
     _in_threads(_update, terms, torch.stack([a, b]).cpu().numpy(), key)

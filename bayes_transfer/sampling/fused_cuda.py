@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BLOCK', 'kernels', 'project', 'update', 'works_on']
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #37638289
+# %% ../../nbs/sampling/fused_cuda.ipynb #dc14a3bb
 import warnings
 from collections.abc import Sequence
 from functools import cache, lru_cache
@@ -19,6 +19,7 @@ from torch import Tensor
 from . import step
 from .step import Rates, Term
 
+# %% ../../nbs/sampling/fused_cuda.ipynb #df9e99b1
 try:
     import triton
     import triton.language as tl
@@ -94,9 +95,10 @@ def _update(
     kick = tl.where(lookahead != 0, kick + lookahead * moved, moved)
     tl.store(weight + i, w - tl.load(rate + 5) * kick, inside)
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #32b627c4
+# %% ../../nbs/sampling/fused_cuda.ipynb #c23c80ea
 @cache
 def kernels() -> tuple[Any, Any]:
+    """Return the Triton kernels of a sampler step's two passes, which compile on first use."""
     return triton.jit(_project), triton.jit(_update)
 
 
@@ -119,6 +121,7 @@ def _launch(kernel: Any, terms: Sequence[Term], rank: int, *arguments: Tensor) -
 
 
 def project(terms: Sequence[Term], rank: int) -> Tensor:
+    """Run a sampler step's first pass on a GPU: sum u = Fᵀ(q·(r − c·g)) over the terms."""
     device = terms[0].weight.device
     shares = torch.empty(
         len(_chunks(step.sizes(terms), device)), rank, dtype=torch.float64, device=device
@@ -128,11 +131,16 @@ def project(terms: Sequence[Term], rank: int) -> Tensor:
 
 
 def update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
+    """Run a sampler step's second pass on a GPU: move the weights and momenta in place.
+
+    `a` and `b` are the low-rank force and noise that all tensors share. `key` seeds the rest of the
+    noise.
+    """
     device = terms[0].weight.device
     shared = torch.cat([a, b, a.new_zeros(1)]).to(device, torch.float32)  # never empty
     _launch(kernels()[1], terms, len(a), shared, _upload(torch.tensor([key]), device))
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #45699894
+# %% ../../nbs/sampling/fused_cuda.ipynb #a5c8e1bb
 def _trial(device: torch.device) -> None:
     values = torch.linspace(0.1, 1, 8 * 100, device=device).reshape(8, 100)
     (w, g, m, mean, variance), factor = values[:5], values[5:]
@@ -149,6 +157,7 @@ def _trial(device: torch.device) -> None:
 
 @cache
 def works_on(device: torch.device) -> bool:
+    """Return whether the Triton kernels pass a trial step on `device`. A failure warns."""
     if triton is None:
         return False
     try:

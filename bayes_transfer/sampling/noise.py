@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Function', 'Floats', 'BLOCK', 'STAGES', 'compiled', 'philox', 'fill_stage', 'normals']
 
-# %% ../../nbs/sampling/noise.ipynb #4a686a60
+# %% ../../nbs/sampling/noise.ipynb #47a3e00d
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -15,13 +15,13 @@ import numpy as np
 from numpy import float32, int32, uint32, uint64
 from numpy.typing import NDArray
 
-# %% ../../nbs/sampling/noise.ipynb #edbdf155
+# %% ../../nbs/sampling/noise.ipynb #32b7bdb5
 Function = TypeVar("Function", bound=Callable[..., Any])
 Floats = NDArray[np.float32]
 
 
 def compiled(function: Function) -> Function:
-    """Compile once and cache on disk. Sums may be reordered, but NaN stays NaN."""
+    """Compile a function with numba, cached on disk. Sums may be reordered, but NaN stays NaN."""
     flags = {"reassoc", "contract", "nsz"}
     options = {"nogil": True, "cache": True, "forceinline": True, "error_model": "numpy"}
     return cast(Function, numba.njit(function, fastmath=flags, **options))
@@ -29,7 +29,10 @@ def compiled(function: Function) -> Function:
 
 @compiled
 def philox(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any) -> tuple[Any, Any, Any, Any]:
-    """Four random 32-bit words from a counter of four and a key of two."""
+    """Hash a four-word counter and a two-word key to four random 32-bit words.
+
+    This is Philox4x32-10 (Salmon et al., SC 2011).
+    """
     for _ in range(10):
         p0, p1 = uint64(c0) * uint64(0xD2511F53), uint64(c2) * uint64(0xCD9E8D57)
         c0, c2 = (
@@ -40,10 +43,10 @@ def philox(c0: Any, c1: Any, c2: Any, c3: Any, k0: Any, k1: Any) -> tuple[Any, A
         k0, k1 = uint32(k0 + uint32(0x9E3779B9)), uint32(k1 + uint32(0xBB67AE85))
     return c0, c1, c2, c3
 
-# %% ../../nbs/sampling/noise.ipynb #994aea54
+# %% ../../nbs/sampling/noise.ipynb #6ee53132
 @compiled
 def _radius(word: Any) -> Any:
-    """sqrt(-2 log u) for u in (0, 1]."""
+    """Turn a random word into a Box-Muller radius, sqrt(-2 log u) for u in (0, 1]."""
     u = (float32(int32(word >> uint32(1))) + float32(0.5)) * float32(2.0**-31)
     # Split u into 2^exponent · m with m near 1, where the series for log m converges quickly.
     bits = float32(u).view(int32)
@@ -57,7 +60,7 @@ def _radius(word: Any) -> Any:
 
 @compiled
 def _turn(word: Any) -> tuple[Any, Any]:
-    """The cosine and sine of a uniform angle, from series for half of it."""
+    """Turn a random word into the cosine and sine of a uniform angle, by half-angle series."""
     h = float32(int32(word)) * float32(math.pi / 2**32)
     t = h * h
     s = float32(1 / 362880) - t * float32(1 / 39916800)
@@ -68,14 +71,17 @@ def _turn(word: Any) -> tuple[Any, Any]:
     c = float32(1) - t * (float32(1 / 2) - t * (float32(1 / 24) - t * (float32(1 / 720) - t * c)))
     return c * c - s * s, float32(2) * s * c
 
-# %% ../../nbs/sampling/noise.ipynb #3ae85037
+# %% ../../nbs/sampling/noise.ipynb #e7b647eb
 BLOCK = 1024  # values made at a time: a few such arrays fit the fastest cache
 STAGES = 16  # a block is made in stages, so that a caller can do something between them
 
 
 @compiled
 def fill_stage(out: Floats, key: int, stream: int, block: int, stage: int) -> None:
-    """The first half of the stages fill `out` with random words, and the rest make them normal."""
+    """Run one of the `STAGES` stages that fill `out` with a block of standard normal noise.
+
+    The first half of the stages write random words, and the rest make them normal.
+    """
     k0, k1 = uint32(key & 0xFFFFFFFF), uint32(key >> 32)
     quarter, span = BLOCK // 4, BLOCK // (2 * STAGES)
     if stage < STAGES // 2:
@@ -98,7 +104,7 @@ def fill_stage(out: Floats, key: int, stream: int, block: int, stage: int) -> No
 
 @compiled
 def normals(size: int, key: int, stream: int) -> Floats:
-    """The first `size` values of a stream, exactly as the fused step draws them."""
+    """Return the first `size` standard normals of a stream, as the fused CPU step draws them."""
     out = np.empty((size + BLOCK - 1) // BLOCK * BLOCK, np.float32)
     for block in range(len(out) // BLOCK):
         for stage in range(STAGES):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Groups', 'master_of', 'launches', 'Sampler']
 
-# %% ../../nbs/sampling/optimizer.ipynb #5b049bf7
+# %% ../../nbs/sampling/optimizer.ipynb #d1655c94
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,11 +16,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..basics.checks import listing, number, whole
-from ..gaussian.names import misfits
+from ..bayes.names import mismatches
 from ..prior import GaussianPrior
-from .binding import Binding, Group, damping_of, is_dense, laid_out_like
-from .step import Rates, Term
+from bayes_transfer.sampling.step import (
+    Binding,
+    Group,
+    Rates,
+    Term,
+    damping_of,
+    is_dense,
+    laid_out_like,
+)
+from ..utils.checks import listing, number, whole
 
 # %% ../../nbs/sampling/optimizer.ipynb #acf7c06c
 def _check(group: Group) -> None:
@@ -39,15 +46,15 @@ def _check(group: Group) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/sampling/optimizer.ipynb #535d0505
+# %% ../../nbs/sampling/optimizer.ipynb #e42d676b
 def _fresh_seed() -> int:
-    """A seed from torch's global generator. Under DDP all ranks need the same noise."""
+    """Draw a seed from torch's global generator. DDP ranks share it, to add the same noise."""
     seed = [int(torch.randint(2**62, ()))]
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.broadcast_object_list(seed, src=0)
     return seed[0]
 
-# %% ../../nbs/sampling/optimizer.ipynb #59090ca8
+# %% ../../nbs/sampling/optimizer.ipynb #370d5beb
 def _check_unique(names: Iterable[str], prior: GaussianPrior) -> None:
     if twice := [k for k, count in Counter(names).items() if count > 1 and k in prior.blocks]:
         raise ValueError(
@@ -57,12 +64,12 @@ def _check_unique(names: Iterable[str], prior: GaussianPrior) -> None:
 
 
 def _fitted(prior: GaussianPrior, named: Sequence[tuple[str, Tensor]]) -> GaussianPrior:
-    """`prior` under the names that the optimizer has."""
+    """Rename `prior` to match the optimizer's parameters, and refuse it if it does not fit."""
     weights = dict(named)
     prior = prior.named_like(weights)
     _check_unique((name for name, _ in named), prior)
     if not prior.blocks.keys() <= weights.keys():
-        wrong = listing(misfits(prior.mean, weights), 3, "; ")
+        wrong = listing(mismatches(prior.mean, weights), 3, "; ")
         raise ValueError(
             f"The prior does not fit this network: {wrong}. "
             "If those are frozen, pass them too, with no filter on requires_grad: they will not "
@@ -71,20 +78,21 @@ def _fitted(prior: GaussianPrior, named: Sequence[tuple[str, Tensor]]) -> Gaussi
     prior.match(weights)
     return prior
 
-# %% ../../nbs/sampling/optimizer.ipynb #f228c0e7
+# %% ../../nbs/sampling/optimizer.ipynb #f61877f2
 class Groups(torch.optim.Optimizer):
-    """Checked parameter groups, and the prior that covers them."""
+    """An optimizer base that validates its parameter groups and matches a prior to them."""
 
     _binding: Binding | None = None
 
     def named(self) -> Iterator[tuple[Group, str, Tensor]]:
-        """Each parameter with its group and its name."""
+        """Yield (group, name, parameter) for each parameter. An unnamed one has the name ""."""
         for group in self.param_groups:
             names = group.get("param_names") or [""] * len(group["params"])
             for name, weight in zip(names, group["params"], strict=True):
                 yield group, name, weight
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add a parameter group, refusing bad settings or a repeat of a name in the prior."""
         _check({**self.defaults, **param_group})
         super().add_param_group(param_group)
         # Counters live in the groups, so that `state_dict` carries them.
@@ -103,6 +111,7 @@ class Groups(torch.optim.Optimizer):
 
     @prior.setter
     def prior(self, prior: GaussianPrior | None) -> None:
+        """Match a prior to the parameters by name, and use it from the next step on."""
         if prior is None:
             self._binding = None
             return
@@ -116,9 +125,12 @@ class Groups(torch.optim.Optimizer):
         self._binding = self._binding or Binding(prior)
         self._binding.prior = prior
 
-# %% ../../nbs/sampling/optimizer.ipynb #56b9ed09
+# %% ../../nbs/sampling/optimizer.ipynb #ec561bab
 def master_of(weight: Tensor, known: Tensor | None) -> Tensor:
-    """A 16-bit weight in float32, with the further digits of `known` wherever the two agree."""
+    """Return the float32 master copy of a 16-bit weight (Micikevicius et al., ICLR 2018).
+
+    It takes the value of `known` wherever that still rounds to the weight.
+    """
     master = laid_out_like(weight.detach(), weight)
     if known is not None:
         known = laid_out_like(known, weight)
@@ -136,9 +148,9 @@ def _under_prior(term: Term, binding: Binding, name: str, group: Group) -> Term:
     rates = Rates(*scales, epsilon, damping, 1 / n, *term.rates[5:])
     return Term(*term[:3], bound.mean, bound.variance, bound.factor, rates, term.stream)
 
-# %% ../../nbs/sampling/optimizer.ipynb #c3367502
+# %% ../../nbs/sampling/optimizer.ipynb #9444c8f1
 def _kernels(weight: Tensor) -> ModuleType | None:
-    """The fused kernels that can update `weight`, if any can."""
+    """Return the module of fused kernels that can update `weight`, or None."""
     if weight.dtype == torch.float32 and is_dense(weight):
         if weight.is_cpu:
             return import_module("bayes_transfer.sampling.fused_cpu")
@@ -149,16 +161,16 @@ def _kernels(weight: Tensor) -> ModuleType | None:
 
 
 def launches(terms: Iterable[Term], fused: bool) -> list[tuple[ModuleType | None, list[Term]]]:
-    """The terms in batches that one launch can serve, each with its kernels or None."""
+    """Batch the terms by device and kernels. A batch's kernels are None for plain PyTorch."""
     batches: dict[tuple[ModuleType | None, torch.device], list[Term]] = {}
     for term in terms:
         kernels = _kernels(term.weight) if fused else None
         batches.setdefault((kernels, term.weight.device), []).append(term)
     return [(kernels, batch) for (kernels, _), batch in batches.items()]
 
-# %% ../../nbs/sampling/optimizer.ipynb #39fbee2e
+# %% ../../nbs/sampling/optimizer.ipynb #57707f0b
 def _prepare(group: Group) -> None:
-    """Take in what a scheduler has written."""
+    """Track a group's peak learning rate, and undo any momentum that a scheduler gave SGLD."""
     group["peak_lr"] = max(group["peak_lr"], float(group["lr"]), group.get("max_lr", 0.0))
     if group.get("no_momentum") and group["momentum"]:
         group["momentum"] = 0.0
@@ -168,9 +180,9 @@ def _prepare(group: Group) -> None:
             stacklevel=2,
         )
 
-# %% ../../nbs/sampling/optimizer.ipynb #d24b56a0
+# %% ../../nbs/sampling/optimizer.ipynb #4a035261
 class Sampler(Groups):
-    """All of an optimizer but its update."""
+    """The base of `SGHMC` and `SGLD`: their settings, state and checkpoints, without `step`."""
 
     def __init__(
         self,
@@ -199,7 +211,7 @@ class Sampler(Groups):
         return {**super().__getstate__(), "fused": self.fused, "_binding": binding}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Resume exactly, under this optimizer's own parameter names."""
+        """Restore a saved state exactly, keeping this optimizer's own parameter names."""
         names = [group.get("param_names") for group in self.param_groups]
         super().load_state_dict(state_dict)
         for group, own in zip(self.param_groups, names, strict=True):
@@ -225,7 +237,7 @@ class Sampler(Groups):
         return _under_prior(term, self._binding, name, group) if self._binding and block else term
 
     def _begin(self, rates_of: Callable[[Group], Rates]) -> list[tuple[str, Term]]:
-        """Each parameter's name and term."""
+        """Prepare the groups for a step, and return each parameter's name and `Term`."""
         for group in self.param_groups:
             _prepare(group)
         rates = {id(group): rates_of(group) for group in self.param_groups}

@@ -5,20 +5,24 @@
 # %% auto #0
 __all__ = ['SCHEDULES', 'Schedule']
 
-# %% ../../nbs/sampling/schedules.ipynb #130ce167
+# %% ../../nbs/sampling/schedules.ipynb #ccb24ff1
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..basics.checks import number, one_of, whole
+from ..utils.checks import number, one_of, whole
 
-# %% ../../nbs/sampling/schedules.ipynb #53a67bb0
+# %% ../../nbs/sampling/schedules.ipynb #ee8bd293
 SCHEDULES = ("cosine", "cyclical", "polynomial", "constant")
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """`steps` includes `burn_in`, a linear warm-up before the rest."""
+    """A run's plan: the learning rate at each step, which steps add noise, and which are kept.
+
+    `steps` includes `burn_in`, a linear warm-up. The "cyclical" kind (Zhang et al., ICLR 2020) runs
+    one cosine for each sample, without noise for the first fraction `explore` of it.
+    """
 
     kind: str
     steps: int
@@ -35,6 +39,7 @@ class Schedule:
 
     @cached_property
     def sample_steps(self) -> tuple[int, ...]:
+        """The steps kept as samples: cycle ends, or else evenly spaced in the second half."""
         span = self.steps - self.burn_in
         span = span if self.kind == "cyclical" else span // 2
         return tuple(
@@ -42,13 +47,13 @@ class Schedule:
         )
 
     def _progress(self, step: int) -> float:
-        """How far `step` is through its cycle, or through the run: from 0, to below 1."""
+        """Return how far `step` is through its cycle, or through the run, in [0, 1)."""
         ends = self.sample_steps if self.kind == "cyclical" else (self.steps - 1,)
         start = max((end + 1 for end in ends if end < step), default=self.burn_in)
         return (step - start) / (min(end for end in ends if end >= step) + 1 - start)
 
     def rate(self, step: int) -> float:
-        """The learning rate as a share of its peak."""
+        """Return the learning rate at `step`, as a fraction of its peak."""
         if step < self.burn_in:
             return (step + 1) / self.burn_in
         if self.kind == "polynomial":
@@ -58,4 +63,5 @@ class Schedule:
         )
 
     def noisy(self, step: int) -> bool:
+        """Return whether a sampler adds noise at `step`. Only cycles have steps without it."""
         return self.kind != "cyclical" or self._progress(step) >= self.explore

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'CONVENTIONS', 'load_prior', 'load_backbone_prior', 'export_prior']
 
-# %% ../../nbs/source/loading.ipynb #d8d7cfd9
+# %% ../../nbs/source/loading.ipynb #f13904d6
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,14 +17,14 @@ import torch
 from huggingface_hub import hf_hub_download
 from torch import Tensor
 
-from ..basics.checks import number, one_of, whole
-from ..gaussian.blocks import Block
-from ..gaussian.prior_file import read_prior
-from ..prior import HUB_FILE, GaussianPrior
-from ..storage.files import PathLike, atomic, format_of, read_torch, stamp
+from ..bayes.blocks import Block
+from ..bayes.prior_files import HUB_FILE, read_prior
+from ..prior import GaussianPrior
+from ..utils.checks import number, one_of, whole
+from ..utils.files import PathLike, atomic, format_of, read_torch, stamp
 
 if TYPE_CHECKING:
-    from bayes_transfer.default.head_prior import HeadPrior
+    from bayes_transfer.methods.head_prior import HeadPrior
     from bayes_transfer.networks.state_dicts import Part
 
 # %% ../../nbs/source/loading.ipynb #e88f4b5c
@@ -139,14 +139,16 @@ def _locate(name: PathLike) -> Path:
         "prefix of four .pt files."
     )
 
-# %% ../../nbs/source/loading.ipynb #7a67564d
+# %% ../../nbs/source/loading.ipynb #ff8f94a7
 def load_prior(
     name: PathLike, *, convention: str | None = None, scale: float = 1.0, rank: int | None = None
 ) -> "GaussianPrior | HeadPrior":
-    """From a file, a folder, a Hub id, or the prefix of the authors' four files.
+    """Load a prior from a file, a folder, a Hub id, or the prefix of four .pt files.
 
-    `rank` keeps the first rows of the authors' deviations, as their code does, and the top
-    singular directions of any other prior. A `HeadPrior`, from `model.prior()`, takes no options.
+    The four-file format is that of Shwartz-Ziv et al. (NeurIPS 2022), and `convention` says how its
+    covariance is built. `scale` multiplies the covariance, or is the s of that convention. `rank`
+    keeps the first rows of a four-file prior's deviations, as the authors' code does, and the top
+    singular directions of any other. A `HeadPrior`, from `model.prior()`, takes no options.
     """
     number("scale", scale)
     if rank is not None:
@@ -163,7 +165,7 @@ def load_prior(
             "path."
         )
     if format_of(path := _locate(name)) == stamp("head_prior")["format"]:
-        from bayes_transfer.default.head_prior import read_head_prior  # it loads timm
+        from bayes_transfer.methods.head_prior import read_head_prior  # it loads timm
 
         if scale != 1 or rank is not None:
             raise ValueError(f"{name} is over a head, and fit learns its scale. Leave those out.")
@@ -173,13 +175,17 @@ def load_prior(
 
 
 def load_backbone_prior(name: PathLike) -> GaussianPrior:
+    """Load a prior over a backbone, as `load_prior` does. A prior over a head is refused."""
     if not isinstance(prior := load_prior(name), GaussianPrior):
         raise ValueError(f"{name} is a prior over a head, and this needs one over a backbone.")
     return prior
 
-# %% ../../nbs/source/loading.ipynb #426df5c5
+# %% ../../nbs/source/loading.ipynb #6070312b
 def export_prior(prior: GaussianPrior, prefix: PathLike) -> None:
-    """Write a ResNet's prior as the authors' four files, with covariance diag(v) + QᵀQ."""
+    """Write a ResNet's prior in the four-file format of Shwartz-Ziv et al. (NeurIPS 2022).
+
+    The files hold the state dict, the mean, v and Q, for the covariance diag(v) + QᵀQ.
+    """
     from bayes_transfer.networks import network, normalisation
 
     state = prior.state_dict()
@@ -205,4 +211,4 @@ def export_prior(prior: GaussianPrior, prefix: PathLike) -> None:
             torch.save(content, stack.enter_context(atomic(file)))
     if made_for := prior.info.get("backbone"):
         spec = network.Spec(resnet, resnet, tuple(made_for["mean"]), tuple(made_for["std"]))
-        normalisation.write_note(spec, _files(prefix)[0], part)
+        normalisation.write_sidecar(spec, _files(prefix)[0], part)

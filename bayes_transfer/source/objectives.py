@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_HELD_OUT', 'OBJECTIVES', 'Source', 'Supervised', 'Contrastive']
 
-# %% ../../nbs/source/objectives.ipynb #e8b28a38
+# %% ../../nbs/source/objectives.ipynb #5702fe04
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,28 +16,32 @@ from timm.data import ImageNetInfo
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..basics.seeds import generator, seeded
+from ..bayes import probe
 from ..data.augment import Crops
 from ..data.dataset import ImageDataset
 from ..data.loader import Augmenter, Batch, Batches
-from ..inference import probe
+from ..methods.trainer import network_outputs
 from ..networks.backbones import Backbone
+from ..networks.batchnorm import FrozenBatchNorm
 from ..networks.hardware import Hardware
 from ..networks.network import Network
-from ..recipes.recipe import Recipe
 from ..sampling.schedules import Schedule
 from ..sgmcmc import SGHMC
-from . import simclr
-from ..storage.work import Work
+from .simclr import distorting, new_head, nt_xent
 from ..training.loop import Run, train
-from ..training.problem import outputs
+from ..training.settings import Recipe
+from ..utils.checkpoints import RunCache
+from ..utils.random import generator, seeded
 
-# %% ../../nbs/source/objectives.ipynb #ca9541cb
+# %% ../../nbs/source/objectives.ipynb #ac1ef0cc
 MOST_HELD_OUT = 512
 
 
 class Source:
-    """The images, less a tenth that is held out to show what training does to the source loss."""
+    """A source task on which to learn a prior: images, a network with a head, and a loss.
+
+    A tenth of the images, up to 512, are held out to show what training does to the source loss.
+    """
 
     labels: str  # in words, for the record
     augmenter: Augmenter
@@ -49,10 +53,10 @@ class Source:
         recipe: Recipe,
         hardware: Hardware,
         seed: int,
-        work: Work,
+        runs: RunCache,
         distort: bool = False,
     ) -> None:
-        self.work, self.distort = work, distort
+        self.runs, self.distort = runs, distort
         self.recipe, self.hardware, self.seed, self.images = recipe, hardware, seed, images
         order = generator(seed, "source").permutation(len(images))
         self.held_rows, self.rows = np.split(order, [min(max(len(images) // 10, 2), MOST_HELD_OUT)])
@@ -68,25 +72,34 @@ class Source:
         return Crops(len(self.images), size, least_area, flip=True, exact=exact)
 
     def batches(self, purpose: str) -> Batches:
+        """Return augmented batches of the training images. Each `purpose` has its own seed."""
         data = self.images.subset(self.rows)
         size = min(self.recipe.batch_size, len(data))
         return Batches(data, self.augmenter, size, (self.seed, purpose))
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
+        """Compute the source task's mean loss on a batch."""
         raise NotImplementedError
 
     def held_out_loss(self) -> float:
+        """Compute the mean loss on the held-out images, at the network's present weights."""
         raise NotImplementedError
 
     def some_inputs(self, purpose: str, steps: range) -> Iterator[Tensor]:
+        """Yield the pixels of the training batches for these steps, without their labels."""
         return (batch.pixels for batch in self.batches(purpose).load(steps, self.hardware.device))
 
-# %% ../../nbs/source/objectives.ipynb #a0639a67
+# %% ../../nbs/source/objectives.ipynb #29d0d05e
 class Supervised(Source):
+    """A classification source task, on the images' labels or the network's own predictions.
+
+    The head is the pretrained classifier if that fits the classes, and otherwise a linear probe.
+    """
+
     def _start(self, backbone: Backbone) -> None:
         images, head = self.images, copy.deepcopy(backbone.classifier)
         crops = self._crops(self.recipe.crop_area)
-        self.augmenter = simclr.distorting(crops) if self.distort else crops
+        self.augmenter = distorting(crops) if self.distort else crops
         width = getattr(head, "out_features", 0)
         imagenet = ImageNetInfo().label_names()
         self.labels = "their own labels"
@@ -98,7 +111,9 @@ class Supervised(Source):
                 )
             self.labels = "labelled by the pretrained network"
             self.net.head = head.to(self.hardware.device)
-            predicted = outputs(self.net, images.pictures, self.recipe, self.hardware).argmax(1)
+            predicted = network_outputs(
+                self.net, images.pictures, self.recipe, self.hardware
+            ).argmax(1)
             self.images = replace(
                 images, labels=predicted.numpy(), classes=tuple(map(str, range(width)))
             )
@@ -107,49 +122,67 @@ class Supervised(Source):
         elif width != len(images.classes):
             self.labels = "their own labels, with a new head"
             some = images.subset(self.rows[:20_000])
-            features = outputs(self.net, some.pictures, self.recipe, self.hardware)
+            features = network_outputs(self.net, some.pictures, self.recipe, self.hardware)
             precision = probe.choose_precision(features, some.strata, len(some.classes), [])
             head = probe.fit_head(features, some.strata, len(some.classes), precision)
         assert head is not None
         self.net.head = head.to(self.hardware.device)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
+        """Compute the mean cross-entropy of a batch."""
         return F.cross_entropy(net(batch.pixels), batch.targets)
 
     def held_out_loss(self) -> float:
+        """Compute the mean cross-entropy of the held-out images, without augmentation."""
         held = self.images.subset(self.held_rows)
-        logits = outputs(self.net, held.pictures, self.recipe, self.hardware)
+        logits = network_outputs(self.net, held.pictures, self.recipe, self.hardware)
         return float(F.cross_entropy(logits, torch.from_numpy(held.strata)))
 
-# %% ../../nbs/source/objectives.ipynb #f77be172
+# %% ../../nbs/source/objectives.ipynb #9b3a70b7
 class Contrastive(Source):
+    """A self-supervised source task with the SimCLR loss (Chen et al., ICML 2020)."""
+
     labels = "no labels"
 
     def _start(self, backbone: Backbone) -> None:
-        self.augmenter = simclr.distorting(self._crops(0.08), views=2)
+        self.augmenter = distorting(self._crops(0.08), views=2)
         with seeded(self.seed, "projection"):
-            head = backbone.projection or simclr.new_head(backbone.width(self.recipe.image_size))
+            head = backbone.projection or new_head(backbone.width(self.recipe.image_size))
         self.net.head = copy.deepcopy(head).to(self.hardware.device)
         if backbone.projection is None:
             self._fit_head()
 
     def _fit_head(self) -> None:
-        """Or a random head's gradients would be what the prior measures."""
+        """Train a new projection head on the frozen backbone.
+
+        Otherwise the prior would measure a random head's gradients.
+        """
         trainable = [weight for weight in self.net.backbone.parameters() if weight.requires_grad]
         self.net.backbone.requires_grad_(False)
         head = self.net.head_parameters()
         optimizer = SGHMC(head, lr=0.03, num_data=len(self.rows), temperature=0, seed=0)
         schedule = Schedule("cosine", self.recipe.steps)
-        run = Run(self.net, optimizer, self.batches("head"), self.loss, schedule, "projection head")
-        for _ in train(run, self.recipe, self.hardware, self.work.checkpoint("head")):
+        frozen = FrozenBatchNorm.in_backbone(self.net, self.recipe.image_size)
+        run = Run(
+            self.net,
+            optimizer,
+            self.batches("head"),
+            self.loss,
+            schedule,
+            "projection head",
+            frozen,
+        )
+        for _ in train(run, self.hardware, self.runs.checkpoint("head")):
             pass
         for weight in trainable:
             weight.requires_grad_(True)
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
-        return simclr.nt_xent(net(batch.pixels))
+        """Compute the NT-Xent loss of a batch that holds two views of each image."""
+        return nt_xent(net(batch.pixels))
 
     def held_out_loss(self) -> float:
+        """Compute the mean NT-Xent loss of the held-out images, on the same views each time."""
         held = self.images.subset(self.held_rows)
         size = min(self.recipe.batch_size, len(held))
         batches = Batches(held, self.augmenter, size, (self.seed, "held out"))

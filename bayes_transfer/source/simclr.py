@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nt_xent', 'new_head', 'grey', 'jittered', 'blurred', 'distorted', 'distorting']
 
-# %% ../../nbs/source/simclr.ipynb #133fb367
+# %% ../../nbs/source/simclr.ipynb #0905946c
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,13 @@ from torch.nn import functional as F
 
 from ..data.loader import Augmenter, Batch, Draw, sent
 
-# %% ../../nbs/source/simclr.ipynb #c280005c
+# %% ../../nbs/source/simclr.ipynb #9c9b3ecb
 def nt_xent(projections: Tensor, temperature: float = 0.1) -> Tensor:
-    """Row i and row i + B are two views of one image. Each must pick out the other."""
+    """Compute SimCLR's contrastive loss, NT-Xent (Chen et al., ICML 2020).
+
+    Rows i and i + B of the 2B projections are two views of one image. For a row i with partner j,
+    the loss is −log(exp(sᵢⱼ/τ) / Σ_{k≠i} exp(sᵢₖ/τ)), where s is the cosine similarity.
+    """
     z = F.normalize(projections.float(), dim=1)
     with torch.autocast(z.device.type, enabled=False):
         similarity = (z @ z.T / temperature).fill_diagonal_(-torch.inf)
@@ -24,15 +28,21 @@ def nt_xent(projections: Tensor, temperature: float = 0.1) -> Tensor:
 
 
 def new_head(width: int) -> nn.Module:
+    """Create a two-layer SimCLR projection head from `width` features to 128."""
     return nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 128))
 
-# %% ../../nbs/source/simclr.ipynb #a6e6b3c3
+# %% ../../nbs/source/simclr.ipynb #f6b19497
 def grey(pixels: Tensor) -> Tensor:
+    """Convert a batch of RGB images to one channel of luma."""
     return (0.299 * pixels[:, 0] + 0.587 * pixels[:, 1] + 0.114 * pixels[:, 2])[:, None]
 
 
 def jittered(pixels: Tensor, amounts: Tensor) -> Tensor:
-    """A row of `amounts` is factors for brightness, contrast and saturation, and turns of hue."""
+    """Apply colour jitter to a batch of images, whose pixels run from 0 to 255.
+
+    Each image's row of `amounts` has factors for brightness, contrast and saturation, and a hue
+    rotation in turns.
+    """
     brightness, contrast, saturation, hue = amounts.T[..., None, None, None]
     pixels = (pixels * brightness).clamp(0, 255)
     pixels = grey(pixels).mean((2, 3), keepdim=True).lerp(pixels, contrast).clamp(0, 255)
@@ -43,7 +53,7 @@ def jittered(pixels: Tensor, amounts: Tensor) -> Tensor:
 
 
 def blurred(pixels: Tensor, sigmas: Tensor) -> Tensor:
-    """With a Gaussian kernel a tenth of the image across."""
+    """Blur each image with its own Gaussian sigma, by a kernel a tenth of the image across."""
     reach = pixels.shape[-1] // 20
     offsets = torch.arange(-reach, reach + 1, device=pixels.device)
     kernels = (-((offsets / sigmas[:, None]) ** 2) / 2).softmax(1).repeat_interleave(3, 0)
@@ -52,8 +62,9 @@ def blurred(pixels: Tensor, sigmas: Tensor) -> Tensor:
         planes = F.conv2d(planes, kernel, groups=len(kernels))
     return planes.view(pixels.shape)
 
-# %% ../../nbs/source/simclr.ipynb #2fb8878d
+# %% ../../nbs/source/simclr.ipynb #4105f015
 def distorted(pixels: Tensor, rng: np.random.Generator) -> Tensor:
+    """Apply SimCLR's random colour jitter, greying and blur, drawn anew for each image."""
     count, unchanged = len(pixels), np.array([1, 1, 1, 0])
     jitter, greyed, blur = rng.random((3, count)) < [[0.8], [0.2], [0.5]]
     amounts = unchanged + jitter[:, None] * rng.uniform(-1, 1, (count, 4)) * [0.8, 0.8, 0.8, 0.2]
@@ -62,9 +73,9 @@ def distorted(pixels: Tensor, rng: np.random.Generator) -> Tensor:
     pixels = jittered(pixels, sent(amounts.astype(np.float32), pixels.device))
     return blurred(pixels, sent(sigmas.astype(np.float32), pixels.device))
 
-# %% ../../nbs/source/simclr.ipynb #52c2c38c
+# %% ../../nbs/source/simclr.ipynb #b05ff139
 def distorting(crops: Augmenter, views: int = 1) -> Augmenter:
-    """Batches that hold every image `views` times, each with its own colours and blur."""
+    """Wrap an augmenter to give `views` views of each image, each with SimCLR's distortions."""
 
     def make(draw: Draw, device: torch.device) -> Batch:
         repeated = draw.data.subset(np.tile(np.arange(len(draw.data)), views))

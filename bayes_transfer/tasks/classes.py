@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_CLASSES', 'CLASSES', 'check_labels', 'Classes']
 
-# %% ../../nbs/tasks/classes.ipynb #de474aa3
+# %% ../../nbs/tasks/classes.ipynb #d45227ce
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,26 +17,29 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import uncertainty
-from ..basics.checks import listing
+from ..bayes.calibration import Calibration
+from ..bayes.likelihoods import SOFTMAX
 from ..data import named, plausible
-from ..data.augment import Crops
 from ..data.dataset import ImageDataset, in_order
-from ..data.masks import Reading
+from ..data.masks import LabelMap
 from ..data.options import AUTO, ReadOptions
-from ..inference.calibration import Calibration
-from ..inference.likelihoods import SOFTMAX
+from ..methods.cache import FeatureCache
+from ..methods.extraction import BackboneSelection
+from ..methods.last_layer import LinearHeadFit
+from ..methods.posterior import Posterior, Predictive
+from ..methods.task import Task, refuse_ignore
 from ..networks.backbones import Backbone
-from ..networks.predictor import Averaged, Predictor
 from ..prior import GaussianPrior
-from ..recipes.recipe import Recipe
-from .task import SampledTask, refuse_ignore
+from ..training.settings import Recipe
 from ..uncertainty import Array, fit_temperature, nll, tempered
+from ..utils.checks import listing
 
-# %% ../../nbs/tasks/classes.ipynb #76f6410b
+# %% ../../nbs/tasks/classes.ipynb #8289617b
 MOST_CLASSES = 25_000
 
 
 def check_labels(images: ImageDataset) -> None:
+    """Refuse unlabelled images, or too few or too many classes, and warn of implausible ones."""
     if images.labels is None:
         stray = min(images.names, key=lambda name: len(Path(name).parts))
         raise ValueError(
@@ -55,12 +58,16 @@ def check_labels(images: ImageDataset) -> None:
         )
     plausible.question(images)
 
-# %% ../../nbs/tasks/classes.ipynb #b3492610
-class Classes(SampledTask):
-    name, noun, likelihood, has_probe = "classification", "classes", SOFTMAX, True
-    one_class_an_image = True
+# %% ../../nbs/tasks/classes.ipynb #600b3b91
+class Classes(Task):
+    """The classification task, with one class for each image."""
+
+    name, noun, likelihood = "classification", "classes", SOFTMAX
+    selection, head = BackboneSelection, LinearHeadFit
+    one_class_an_image = fine_tunes_by_default = has_probe = has_papers_methods = True
 
     def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
+        """Open the training images, and check that their classes are usable and plausible."""
         refuse_ignore(ignore)
         check_labels(images := named.open_with(options, data, "train"))
         return images
@@ -70,10 +77,14 @@ class Classes(SampledTask):
         data: Any,
         split: str,
         classes: Sequence[str],
-        reading: Reading | None,
+        reading: LabelMap | None,
         options: ReadOptions = AUTO,
         more: bool = False,
     ) -> ImageDataset:
+        """Open other images, and match their classes to `classes` by name.
+
+        With `more`, a class that matches none is added.
+        """
         images = named.open_with(options, data, split)
         places = self.places(images.classes, classes)
         if more and (new := [c for c, at in zip(images.classes, places, strict=True) if at < 0]):
@@ -82,55 +93,78 @@ class Classes(SampledTask):
             return images
         return images.with_classes(classes)
 
+    def with_classes(
+        self, cache: FeatureCache, old: Sequence[str], new: Sequence[str]
+    ) -> FeatureCache:
+        """Return the feature cache with its labels renumbered from `old` classes to `new`."""
+        return replace(cache, targets=np.array(self.places(old, new))[cache.targets])
+
+    def without_empty_classes(
+        self, cache: FeatureCache, classes: Sequence[str]
+    ) -> tuple[FeatureCache, list[str]]:
+        """Drop the classes that have no image and renumber the rest. At least two must remain."""
+        kept, targets = np.unique(cache.targets, return_inverse=True)
+        if len(kept) < 2:
+            raise ValueError(
+                f"That would leave only the class {classes[kept[0]]}. Check the labels."
+            )
+        return replace(cache, targets=targets), [classes[i] for i in kept]
+
     def describe(self, images: ImageDataset) -> str:
+        """List the classes, each with its number of images."""
         counts = np.bincount(images.strata, minlength=len(images.classes))
         each = (f"{name} ({count:,})" for name, count in zip(images.classes, counts, strict=True))
         return super().describe(replace(images, classes=tuple(each)))
 
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
+        """Return the error rate, and the mean of the classes' error rates."""
         found = uncertainty.scores(mean, targets)
         return {name: found[name] for name in ("error", "mean_class_error")}
 
     def calibration(
         self, mean: Array, targets: Array, variance: Array, cautious: bool
     ) -> Calibration:
+        """Fit a softmax temperature, and keep the labels' probabilities for conformal sets."""
         return Calibration.of(mean, targets, cautious)
 
-    def exported(self, found: Averaged) -> dict[str, Tensor]:
+    def exported(self, found: Predictive) -> dict[str, Tensor]:
+        """Return the calibrated probabilities, and the uncalibrated ones that sets are cut from."""
         return {"probabilities": found.probs, "set_scores": found.uncalibrated}
 
     def thresholds(self, calibration: Calibration, coverage: float, outputs: int) -> dict[str, Any]:
-        found: dict[str, Any] = {"set_thresholds": calibration.least_in_a_set(coverage)}
+        """Return the conformal threshold for prediction sets, and each class's own if known."""
+        found: dict[str, Any] = {"set_thresholds": calibration.set_threshold(coverage)}
         if calibration.truth_labels:
-            found["class_thresholds"] = calibration.least_by_class(coverage, outputs).tolist()
+            found["class_thresholds"] = calibration.class_thresholds(coverage, outputs).tolist()
         return found
 
     def misses(self, answers: Array, targets: Array) -> Array:
+        """Return whether each image's most probable class is wrong."""
         return np.asarray(answers.argmax(1) != targets)
 
     def recipe_for(self, images: ImageDataset, backbone: Backbone) -> Recipe:
+        """Return the default training settings, at 64 px and uncropped if the images are tiny."""
         recipe = super().recipe_for(images, backbone)
         if backbone.fixed_size or any(max(p.open().size) > 32 for p in images.pictures[:10]):
             return recipe
         return replace(recipe, image_size=64, test_crop=1.0)  # tiny images fill their frame
 
-    def augmenter(self, images: ImageDataset, recipe: Recipe) -> Crops:
-        size, exact = recipe.image_size, recipe.exact_crops
-        return Crops(len(images), size, recipe.crop_area, recipe.flip, recipe.rotate, exact)
-
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean cross-entropy of a batch."""
         return F.cross_entropy(logits, targets)
 
     def scores(
-        self, predictor: Predictor, images: ImageDataset, recipe: Recipe
+        self, posterior: Posterior, images: ImageDataset, recipe: Recipe
     ) -> dict[str, float]:
-        found = predictor.over(images.pictures, recipe)
+        """Return the NLL, the best softmax temperature, and the NLL at that temperature."""
+        found = posterior.over(images.pictures, recipe)
         probs, labels = torch.cat([batch.probs for batch in found]).numpy(), images.strata
         softening = fit_temperature(probs, labels)
         scaled = nll(tempered(probs, softening), labels)
         return {"nll": nll(probs, labels), "softmax_temperature": softening, "scaled_nll": scaled}
 
     def auto_scale(self, prior: GaussianPrior) -> str:
+        """Choose the ELBO to scale an isotropic prior, and the marginal likelihood for others."""
         return "elbo" if prior.info.get("method") == "isotropic" else "marglik"
 
 

@@ -5,26 +5,32 @@
 # %% auto #0
 __all__ = ['TAGS', 'by_tag', 'Tags']
 
-# %% ../../nbs/tasks/tags.ipynb #d7a1ec20
+# %% ../../nbs/tasks/tags.ipynb #87450622
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
+from torch.nn import functional as F
 
-from ..basics.checks import listing
+from ..bayes.likelihoods import BERNOULLI
 from ..data import named
 from ..data.dataset import ImageDataset
-from ..data.masks import Reading
+from ..data.masks import LabelMap
 from ..data.options import AUTO, ReadOptions
 from ..data.targets import with_tags
-from ..inference.likelihoods import BERNOULLI
-from .task import Task, refuse_ignore
+from ..methods.cache import FeatureCache
+from ..methods.extraction import BackboneSelection
+from ..methods.last_layer import LinearHeadFit
+from ..methods.task import Task, refuse_ignore
 from ..uncertainty import Array
+from ..utils.checks import listing
 
-# %% ../../nbs/tasks/tags.ipynb #00987ec4
+# %% ../../nbs/tasks/tags.ipynb #25e84a39
 def by_tag(probs: Array, truth: Array) -> tuple[Array, Array]:
-    """Each tag's average precision and F1."""
+    """Return each tag's average precision and F1, which are NaN for a tag that no image has."""
     from sklearn.metrics import average_precision_score  # too slow to load for a prediction
 
     known, has = ~np.isnan(truth), truth > 0
@@ -35,11 +41,15 @@ def by_tag(probs: Array, truth: Array) -> tuple[Array, Array]:
     f1 = 2 * (said & has).sum(0) / np.maximum(said.sum(0) + has.sum(0), 1)
     return precision, np.where(has.any(0), f1, np.nan)
 
-# %% ../../nbs/tasks/tags.ipynb #fca8f742
+# %% ../../nbs/tasks/tags.ipynb #0a594042
 class Tags(Task):
-    name, noun, likelihood, chooses_views = "multilabel", "tags", BERNOULLI, True
+    """The multi-label classification task, with any number of tags for each image."""
+
+    name, noun, likelihood, crops_may_harm = "multilabel", "tags", BERNOULLI, True
+    selection, head = BackboneSelection, LinearHeadFit
 
     def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
+        """Open the training images with their tags, which must not all be the same."""
         refuse_ignore(ignore)
         images = self.open_like(data, "train", (), None, options, more=True)
         if not ((images.targets == 1).any(0) & (images.targets == 0).any(0)).any():
@@ -53,10 +63,11 @@ class Tags(Task):
         data: Any,
         split: str,
         classes: Sequence[str],
-        reading: Reading | None,
+        reading: LabelMap | None,
         options: ReadOptions = AUTO,
         more: bool = False,
     ) -> ImageDataset:
+        """Open images with tags, and refuse a tag that is not in `classes` unless `more`."""
         images = named.open_with(replace(options, raw=True), data, split)
         images = with_tags(images, classes, options)
         if not more and (unknown := images.classes[len(classes) :]):
@@ -66,7 +77,28 @@ class Tags(Task):
             )
         return images
 
+    def with_classes(
+        self, cache: FeatureCache, old: Sequence[str], new: Sequence[str]
+    ) -> FeatureCache:
+        """Add a column to the cache's targets for each new tag, which earlier images then lack."""
+        if added := [name for name in new if name not in old]:
+            warnings.warn(
+                f"The earlier images are taken to lack {listing(added)}. List any that do not.",
+                stacklevel=5,
+            )
+        targets = np.zeros((len(cache), len(new)), cache.targets.dtype)
+        targets[:, self.places(old, new)] = cache.targets
+        counts = np.full(len(cache), len(old)) if cache.tag_counts is None else cache.tag_counts
+        return replace(cache, targets=targets, tag_counts=counts)
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return the binary cross-entropy, summed over known tags and averaged over images."""
+        known, targets = ~targets.isnan(), targets.nan_to_num()
+        total = F.binary_cross_entropy_with_logits(logits, targets, known, reduction="sum")
+        return total / len(targets)
+
     def describe(self, images: ImageDataset) -> str:
+        """List the tags with their counts, and count the untagged images and unknown cells."""
         counts, bare = np.nansum(images.targets, 0), (images.targets == 0).all(1).sum()
         each = (
             f"{name} ({count:,.0f})" for name, count in zip(images.classes, counts, strict=True)
@@ -80,10 +112,12 @@ class Tags(Task):
         )
 
     def measure(self, mean: Array, targets: Array) -> dict[str, float]:
+        """Return the mean average precision and the macro F1, over the tags that occur."""
         precision, f1 = (each[~np.isnan(each)] for each in by_tag(mean, targets))
         return {"map": float(precision.mean()), "f1": float(f1.mean())} if len(f1) else {}
 
     def misses(self, answers: Array, targets: Array) -> Array:
+        """Return the fraction of each image's tags that are wrong at a threshold of 0.5."""
         return np.asarray((abs(answers - targets) > 0.5).mean(1))
 
 

@@ -5,95 +5,121 @@
 # %% auto #0
 __all__ = ['LEARNERS', 'FIRST_VARIANCE', 'ScaleLearner', 'Marglik', 'MarglikPerLayer', 'Elbo']
 
-# %% ../../nbs/training/scales.ipynb #774c3002
+# %% ../../nbs/training/scales.ipynb #ae6950b5
 import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..basics.seeds import derive, seeded
-from ..data.loader import Batch, Batches
-from ..gaussian.blocks import compact, wide
-from ..inference.evidence import elbo_scale, evidence_step
-from ..inference.fisher import diagonal_fisher
-from ..networks.network import Network
+from ..bayes.blocks import compact, wide
+from ..bayes.fisher import diagonal_fisher
 from ..prior import GaussianPrior
-from ..sampling.binding import laid_out_like
+from ..rescale import elbo_scale, evidence_step
+from ..sampling.step import laid_out_like
 from ..sgmcmc import SGHMC
-from .problem import Problem
+from .loop import BatchSource, Trainer
+from ..utils.random import derive, seeded
 
-# %% ../../nbs/training/scales.ipynb #ba34a664
+# %% ../../nbs/training/scales.ipynb #f38cc978
 class ScaleLearner:
-    """This base leaves the scale alone."""
+    """Hooks for learning a prior's scale during a training run. This base keeps it fixed."""
 
-    name = "Tuner"  # in the names of stored chains, so it stays
+    name = "Tuner"  # part of the names of cached chains, so it must not change
     numbers: tuple[str, ...] = ()  # the attributes that a checkpoint must hold
 
-    def __init__(self, problem: Problem, net: Network, optimizer: SGHMC, batches: Batches) -> None:
-        self.problem, self.net, self.optimizer, self.batches = problem, net, optimizer, batches
+    def __init__(
+        self, trainer: Trainer, net: nn.Module, optimizer: SGHMC, batches: BatchSource
+    ) -> None:
+        self.trainer, self.net, self.optimizer, self.batches = trainer, net, optimizer, batches
 
     @property
     def prior(self) -> GaussianPrior:
+        """The prior that the optimizer is using now."""
         assert self.optimizer.prior is not None
         return self.optimizer.prior
 
     @property
     def weights(self) -> dict[str, Tensor]:
+        """The network's parameters that the prior covers, by name."""
         return {name: w for _, name, w in self.optimizer.named() if name in self.prior.blocks}
 
     def due(self, step: int, times: int) -> bool:
-        """`times` evenly spaced moments inside a short run; every 500 steps in a long one."""
-        steps = self.problem.recipe.steps
+        """Return whether to update the scale after `step`.
+
+        That is at `times` evenly spaced steps inside a short run, and every 500 in a long one.
+        """
+        steps = self.trainer.recipe.steps
         return (step + 1) % min(math.ceil(steps / (times + 1)), 500) == 0 and step + 1 < steps
 
-    def loss(self, net: Network, batch: Batch) -> Tensor:
-        return self.problem.task.loss(net(batch.pixels), batch.targets)
+    def loss(self, net: nn.Module, batch: Any) -> Tensor:
+        """Compute the loss that the training loop minimises for a batch."""
+        return self.trainer.loss(net, batch)
 
     def after(self, step: int) -> None:
+        """Update the prior's scale after a training step. This base does nothing."""
         pass
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the prior's current scales and the learner's own numbers, for a checkpoint."""
         prior, own = self.optimizer.prior, {name: getattr(self, name) for name in self.numbers}
         numbers = {k: v.item() if isinstance(v, Tensor) else v for k, v in own.items()}
         return {"scales": prior and prior._scales} | numbers
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the prior's scales and the learner's own numbers from a checkpoint."""
         if state["scales"] and state["scales"] != self.prior._scales:
             self.optimizer.prior = self.prior._with_scales(state["scales"])
         vars(self).update({name: state[name] for name in self.numbers})
 
-# %% ../../nbs/training/scales.ipynb #9475920f
+# %% ../../nbs/training/scales.ipynb #bde0e2f5
 class Marglik(ScaleLearner):
-    """MacKay's update, with the Fisher of a few training batches for the curvature."""
+    """Learns the prior's scale by the Laplace marginal likelihood (Immer et al., ICML 2021).
+
+    A few times in a run it applies MacKay's update, s ← s · rᵀΣ⁻¹r / γ (see `evidence_step`), with
+    the diagonal Fisher of a few training batches as the curvature.
+    """
 
     name, per_layer = "Marglik", False
     fisher_batches = 4
 
     def after(self, step: int) -> None:
+        """When an update is due, estimate the Fisher and rescale the prior by MacKay's rule."""
         if not self.due(step, 3):
             return
         self.net.eval()
-        weights, hardware = self.weights, self.problem.hardware
+        weights, hardware = self.weights, self.trainer.hardware
         some = self.batches.load(range(step, step + self.fisher_batches), hardware.device)
         with seeded(*self.batches.key, "fisher", step):
-            fisher = diagonal_fisher((self.net(batch.pixels) for batch in some), weights)
-        curvature = {name: f.mul_(len(self.batches.data)) for name, f in fisher.items()}
+            fisher = diagonal_fisher(
+                (self.trainer.logits(self.net, batch) for batch in some), weights
+            )
+        curvature = {name: f.mul_(self.batches.count) for name, f in fisher.items()}
         with torch.no_grad():
             self.optimizer.prior = evidence_step(self.prior, weights, curvature, self.per_layer)
 
 
 class MarglikPerLayer(Marglik):
+    """Learns a separate prior scale for each layer, by the Laplace marginal likelihood."""
+
     name, per_layer = "MarglikPerLayer", True
 
-# %% ../../nbs/training/scales.ipynb #ec68b47a
+# %% ../../nbs/training/scales.ipynb #1e2354c5
 class Elbo(ScaleLearner):
+    """Learns the prior's scale by the data-emphasized ELBO (Harvey et al., arXiv 2502.01861).
+
+    It fits q = N(w, τ·diag(d)), where d is the prior's diagonal. A few times in a run it sets the
+    scale to s = τ + rᵀΣ⁻¹r / D, where r is the D weights' offset from the prior's mean.
+    """
+
     name = "Elbo"
     first_spread = 1e-4  # σ, the root of q's mean variance
     numbers = ("tau", "scale", "velocity", "step")
 
-    def __init__(self, problem: Problem, net: Network, optimizer: SGHMC, batches: Batches) -> None:
-        super().__init__(problem, net, optimizer, batches)
+    def __init__(
+        self, trainer: Trainer, net: nn.Module, optimizer: SGHMC, batches: BatchSource
+    ) -> None:
+        super().__init__(trainer, net, optimizer, batches)
         self.base, self.moved = self.prior, self.weights
         self.scale, self.step = self.first_spread**2 / self.base.mean_variance, 0
         # On the device, so that a step never waits for it.
@@ -108,12 +134,10 @@ class Elbo(ScaleLearner):
         optimizer.register_step_pre_hook(lambda *_: self._return_to_mean())
 
     def _hand_over(self) -> None:
-        self.optimizer.prior = self.base.rescale(
-            self.scale * self.base.size / len(self.batches.data)
-        )
+        self.optimizer.prior = self.base.rescale(self.scale * self.base.size / self.batches.count)
 
     def _normals(self, weight: Tensor, stream: int) -> Tensor:
-        """The same on every rank, as their weights must stay."""
+        """Draw this step's noise for a weight. Ranks draw alike, so their weights stay equal."""
         key = derive(*self.batches.key, "elbo", self.step)
         if not weight.is_cpu:
             generator = torch.Generator(weight.device).manual_seed(key + stream)
@@ -130,7 +154,11 @@ class Elbo(ScaleLearner):
             self.means[name].copy_(weight.detach())
             weight.detach().addcmul_(self._normals(weight, stream).mul_(spread), self.roots[name])
 
-    def loss(self, net: Network, batch: Batch) -> Tensor:
+    def loss(self, net: nn.Module, batch: Any) -> Tensor:
+        """Compute a batch's loss at weights drawn from the variational posterior.
+
+        The weights return to the posterior's mean just before the optimizer steps.
+        """
         self._draw()
         return super().loss(net, batch)
 
@@ -147,21 +175,23 @@ class Elbo(ScaleLearner):
         self.tau = self.tau * (-2 * group["lr"] * self.velocity).exp()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Restore the scales and the variational variance from a checkpoint."""
         super().load_state_dict(state)
         self.tau, self.velocity = self.zero + self.tau, self.zero + self.velocity
 
     def after(self, step: int) -> None:
+        """When an update is due, set the prior's scale to the one that maximises the ELBO."""
         self.step = step + 1
         if self.due(step, 4):
             with torch.no_grad():
                 self.scale = elbo_scale(self.base, self.moved, float(self.tau))
             self._hand_over()
 
-# %% ../../nbs/training/scales.ipynb #75467bbd
+# %% ../../nbs/training/scales.ipynb #81a730dc
 LEARNERS: dict[str, type[ScaleLearner]] = {
     "marglik": Marglik,
     "marglik_per_layer": MarglikPerLayer,
     "elbo": Elbo,
 }
 
-FIRST_VARIANCE = 1e-3  # where the marginal likelihood starts
+FIRST_VARIANCE = 1e-3  # the mean variance from which a learned scale starts
