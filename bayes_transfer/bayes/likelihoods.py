@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..uncertainty import TINY, Array, fit_temperature
 from ..utils.splits import Indices
 
-# %% ../../nbs/bayes/likelihoods.ipynb #fa04d2fd
+# %% ../../nbs/bayes/likelihoods.ipynb #993f460b
 class Likelihood(ABC):
     """The observation model that links a linear head's outputs to the targets.
 
@@ -39,7 +39,7 @@ class Likelihood(ABC):
     def surrogate_nll(self, guesses: Tensor, sharpness: Tensor, numbers: Tensor) -> Tensor:
         """Approximate the mean NLL from a Gaussian process's predictions, `guesses`.
 
-        `numbers` are the targets from `regression_targets`, and `sharpness` scales predictions to logits.
+        `numbers` come from `regression_targets`, and `sharpness` scales predictions to logits.
         """
 
     @abstractmethod

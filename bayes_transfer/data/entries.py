@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..utils.checks import listing
 
-# %% ../../nbs/data/entries.ipynb #9ff3cc6c
+# %% ../../nbs/data/entries.ipynb #73ebdd3e
 class Entry(NamedTuple):
     """An image that a segmentation reader found, with its mask and its split."""
 
@@ -32,7 +32,11 @@ def has_validation(entries: Sequence[Entry]) -> bool:
 
 
 def in_split(entries: Sequence[Entry], split: str, name: str) -> list[Entry]:
-    """Select the entries of one split, or all of them if none is in a split."""
+    """Select the entries of one split, or all of them if none is in a split.
+
+    With no training split, "train" means the entries that are in no split. An image that is also
+    listed for validation or testing is never returned for training.
+    """
     splits = {entry.split for entry in entries}
     wanted = None if splits == {None} or (split == "train" and split not in splits) else split
     held = {e.image for e in entries if split == "train" and e.split in ("val", "test")}

@@ -162,7 +162,7 @@ def _from_dataset(dataset: Any, with_labels: bool, options: ReadOptions) -> Imag
         return as_given(name, images.pictures, labels, _class_names(dataset, None))
     return _named(images, dataset, labels, None)
 
-# %% ../../nbs/data/memory.ipynb #d7df243a
+# %% ../../nbs/data/memory.ipynb #991bed4c
 def _is_one_image(data: Any) -> bool:
     if not isinstance(data, np.ndarray | torch.Tensor):
         return isinstance(data, Image.Image)
@@ -194,7 +194,10 @@ def _is_pair(data: Any) -> bool:
 
 
 def from_memory(data: Any, split: str | None = None, options: ReadOptions = AUTO) -> ImageDataset:
-    """Open an image, a list or array of images, (images, labels), a Dataset or a DataFrame."""
+    """Open an image, a list or array of images, (images, labels), a Dataset or a DataFrame.
+
+    With a `split`, such as "train", the labels are read too, and are required.
+    """
     if isinstance(data, pd.DataFrame):
         if has_pixels(data):
             rows = data.to_dict("records")

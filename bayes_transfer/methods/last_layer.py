@@ -73,7 +73,7 @@ def useful_groups(
     weights, _ = learn_group_weights(offered, targets, splits, likelihood)
     return heaviest_groups(weights, {k: x.shape[1] for k, x in offered.items()}, len(targets), fits)
 
-# %% ../../nbs/methods/last_layer.ipynb #8e8bba5f
+# %% ../../nbs/methods/last_layer.ipynb #26b62a6e
 MATERIAL = 0.02  # nats. Where every head is nearly always right, a smaller lead means nothing
 DOUBTFUL, CLEAR = 2, 4  # a prior's agreement with the labels, in standard errors
 
@@ -229,19 +229,24 @@ class LinearHeadFit(HeadFit):
         return covariance, covariance(x).index_put_((torch.from_numpy(anchors),), left_out).numpy()
 
     def _calibration(self, variances: Array) -> Calibration:
+        """Calibrate the best head on its cross-validated predictions.
+
+        The conformal scores come from one prediction for each image. The temperature is then
+        fitted again on every fold's predictions, since few images are each held out several times.
+        """
         splits, targets = self.folds.splits, self.cache.targets
         if not splits:
             return UNCALIBRATED
         mean, rows = _pooled(self.best, splits)
         if len(rows) < FEWEST_TO_CALIBRATE:
             return UNCALIBRATED
-        found = self.task.calibration(mean, targets[rows], variances[rows], True)
-        # With few images, each is held out by several folds, and all those steady the temperature.
+        found = self.task.calibration(mean, targets[rows], variances[rows], cautious=True)
         every = (
             np.concatenate(self.best.heads.held_out),
             targets[np.concatenate([v for _, v in splits])],
         )
-        return found._replace(softmax_temperature=self.task.likelihood.temperature(*every, True))
+        temperature = self.task.likelihood.temperature(*every, cautious=True)
+        return found._replace(softmax_temperature=temperature)
 
     def _fit(self) -> tuple[Posterior, Chosen]:
         best, (covariance, variances) = self.best, self._covariance()

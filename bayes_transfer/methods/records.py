@@ -15,7 +15,7 @@ from .head_prior import HeadPrior
 from ..prior import GaussianPrior, Prior
 from ..training.search import Searches
 
-# %% ../../nbs/methods/records.ipynb #f06e1269
+# %% ../../nbs/methods/records.ipynb #24a25441
 Estimate = dict[str, float]  # the task's scores, with "nll" and the number of "images"
 
 
@@ -43,7 +43,9 @@ class Chosen(TypedDict, total=False):
     head: str
     shares: dict[str, float]  # the feature groups' weights
     views: int  # the number of test-time augmentations
-    sampling: str  # "kept" if the backbone was fine-tuned, "inherited" from a prior, or why neither
+    # The verdict on fine-tuning, under its stored name: "kept", "inherited" from a prior, or why
+    # the backbone is frozen.
+    sampling: str
     steps: int
     optimizer: str
     fine_tuning_gain: dict[str, float]  # the "gain" in NLL, its "error", and the held-out "groups"

@@ -114,7 +114,7 @@ def _advice(cache: FeatureCache, unfamiliar: Array) -> list[str]:
     )
     return [advice] * bool(reasons)
 
-# %% ../../nbs/models/update.ipynb #9cea2a12
+# %% ../../nbs/models/update.ipynb #20049c04
 # What the record says of the backbone, which an update leaves as it is.
 _OF_THE_BACKBONE = "backbone image_size batchnorm screened sampling steps optimizer".split()
 _OF_THE_BACKBONE += ["temperature", "mean_variance", "fine_tuning_gain"]
@@ -151,7 +151,11 @@ def updated_state(
     groups: Sequence[str],
     skip_unreadable: bool,
 ) -> ModelState:
-    """Return a model's state after it has also learned from `images`, which may add classes."""
+    """Return a model's state after it has also learned from `images`, which may add classes.
+
+    The head is fitted again on the cached features of the old images and those of the new ones.
+    The backbone does not change, so no old file is read.
+    """
     task, watch, classes = state.task, Stopwatch(), list(images.classes)
     if added := [name for name in classes if name not in state.classes]:
         log.info(f"  New {task.noun}: {listing(added, 100)}")

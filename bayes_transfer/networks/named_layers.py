@@ -68,9 +68,13 @@ def returning(net: nn.Module, layers: Sequence[str], output: str = "") -> tuple[
     module: nn.Module = create_feature_extractor(net, wanted, suppress_diff_warning=True)
     return module, output
 
-# %% ../../nbs/networks/named_layers.ipynb #992d37f7
+# %% ../../nbs/networks/named_layers.ipynb #5f7b504c
 def torchvision_layers(net: nn.Module) -> tuple[str, ...]:
-    """Name up to four inner layers of a torchvision model, early to late. Others get none."""
+    """Name up to four inner layers of a torchvision model, early to late. Others get none.
+
+    In a convolutional network they are the last block at each of the four coarsest resolutions.
+    Where all blocks have one resolution, as in a ViT, they are the last of each quarter.
+    """
     if not type(net).__module__.startswith("torchvision.models"):
         return ()
     modules, nodes = dict(net.named_modules()), _nodes(net)

@@ -30,7 +30,7 @@ Item: TypeAlias = Figure | pd.DataFrame
 class MissingResults(Exception):
     """Raised when a figure or table cannot be drawn. Its message says what is needed."""
 
-# %% ../../nbs/reports/paper.ipynb #efbd2d9e
+# %% ../../nbs/reports/paper.ipynb #cf0d6bee
 class Recorded:
     """The recorded results of the experiments, from which a figure or table selects its rows."""
 
@@ -51,7 +51,7 @@ class Recorded:
     def rows(
         self, experiment: str, arm: str | None = None, dataset: str | None = None
     ) -> pd.DataFrame:
-        """Select an experiment's results, for any given arm and data set, or raise `MissingResults`."""
+        """Select an experiment's results by arm and data set, or raise `MissingResults`."""
         rows = self.results[self.results.experiment == experiment]
         rows = rows if arm is None else rows[rows.arm == arm]
         rows = rows if dataset is None else rows[rows.dataset == dataset]
