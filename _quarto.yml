@@ -11,7 +11,7 @@ website:
       - {href: README.md, text: Home}
       - nbs/index.ipynb
       - {section: Guides, contents: "nbs/guides/*.ipynb"}
-      - {section: Chapters, contents: "nbs/0*.ipynb"}
+      - {section: Chapters, contents: ["nbs/0*.ipynb", "nbs/1*.ipynb"]}
       - nbs/reference.ipynb
       - {section: Look-up, contents: "docs/*.md"}
       - CHANGELOG.md

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['fit', 'load', 'Classifier', 'Segmenter', 'Tagger', 'Regressor', 'suggest', 'HeadPrior', 'Predictions', 'FineTune',
-           'Posterior', 'FeatureExtractor', 'Prior', 'GaussianPrior', 'learn_prior', 'load_prior', 'export_prior',
-           'SGHMC', 'SGLD', 'SWAG']
+           'Posterior', 'FeatureExtractor', 'Prior', 'GaussianPrior', 'KroneckerPrior', 'learn_prior', 'transfer',
+           'load_posterior', 'load_prior', 'export_prior', 'SGHMC', 'SGLD', 'SWAG']
 
 # %% ../nbs/interface/package.ipynb #b62061a5
 from importlib import import_module
@@ -14,11 +14,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bayes_transfer.api import fit, load  # noqa: F401
     from bayes_transfer.classification import Classifier  # noqa: F401
+    from bayes_transfer.kronecker import KroneckerPrior  # noqa: F401
     from bayes_transfer.methods.finetune import FineTune  # noqa: F401
     from bayes_transfer.methods.head_prior import HeadPrior  # noqa: F401
     from bayes_transfer.methods.posterior import Posterior  # noqa: F401
     from bayes_transfer.models.predictions import Predictions  # noqa: F401
     from bayes_transfer.models.suggest import suggest  # noqa: F401
+    from bayes_transfer.modules.posterior import load_posterior  # noqa: F401
+    from bayes_transfer.modules.transfer import transfer  # noqa: F401
     from bayes_transfer.networks.extractors import FeatureExtractor  # noqa: F401
     from bayes_transfer.prior import GaussianPrior, Prior  # noqa: F401
     from bayes_transfer.regression import Regressor  # noqa: F401
@@ -47,7 +50,10 @@ _all_ = [
     "FeatureExtractor",
     "Prior",
     "GaussianPrior",
+    "KroneckerPrior",
     "learn_prior",
+    "transfer",
+    "load_posterior",
     "load_prior",
     "export_prior",
     "SGHMC",
@@ -70,7 +76,10 @@ _HOMES = {
     "FeatureExtractor": "networks.extractors",
     "Prior": "prior",
     "GaussianPrior": "prior",
+    "KroneckerPrior": "kronecker",
     "learn_prior": "source.learn",
+    "transfer": "modules.transfer",
+    "load_posterior": "modules.posterior",
     "load_prior": "source.loading",
     "export_prior": "source.loading",
     "SGHMC": "sgmcmc",

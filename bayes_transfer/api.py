@@ -39,7 +39,7 @@ from .training.settings import checked_scale
 from .utils.checkpoints import RunCache
 from .utils.checks import flag, number, one_of, whole
 from .utils.distributed import ALONE, join
-from .utils.files import PathLike
+from .utils.files import PathLike, format_of, stamp
 from .utils.progress import Stopwatch, log, overall_progress
 
 # %% ../nbs/interface/api.ipynb #c4d06875
@@ -321,7 +321,13 @@ def fit(
 # %% ../nbs/interface/api.ipynb #65435a33
 def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = None) -> AnyModel:
     """Open a saved model on any device. Pass `backbone` only if it was a module of your own."""
-    origins = overwriting.origin(folder := Path(path).expanduser())
+    if (folder := Path(path).expanduser()).is_file() and format_of(folder) == stamp("posterior")[
+        "format"
+    ]:
+        raise ValueError(
+            f"{path} is a posterior from transfer. Open it with load_posterior(path, net)."
+        )
+    origins = overwriting.origin(folder)
     model = model_of(read_model(folder, device, backbone))
     model._origins = origins
     return model

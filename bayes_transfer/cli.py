@@ -256,7 +256,8 @@ def _inspect(arguments: Namespace) -> str:
     prior = bt.load_prior(arguments.path)
     if isinstance(prior, bt.HeadPrior):
         return _formatted({"classes": prior.classes} | readable_info(prior), arguments, "json")
-    facts = {"weights": prior.size, "rank": prior.rank, "mean_variance": prior.mean_variance}
+    rank = {"rank": prior.rank} if isinstance(prior, bt.GaussianPrior) else {}
+    facts = {"weights": prior.size, **rank, "mean_variance": prior.mean_variance}
     return _formatted(facts | readable_info(prior), arguments, "json")
 
 # %% ../nbs/interface/cli.ipynb #92917b83
@@ -346,7 +347,7 @@ def _add_for_training(add: _Add) -> None:
         partial(add, "fit"),
         partial(add, "learn-prior fit"),
     )
-    learn("--method", choices=["swag", "laplace"])
+    learn("--method", choices=["swag", "laplace", "kfac"])
     learn("--objective", choices=["supervised", "simclr"])
     fit("--task", choices=list(_PREDICT), default="classification")
     fit("--method", help="head, finetune, or a method of the paper; by default it chooses")

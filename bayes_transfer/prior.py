@@ -29,10 +29,11 @@ from bayes_transfer.bayes.blocks import (
     is_constant,
     wide,
 )
+from .bayes.coverage import left_out, matching, unchanged
 from .bayes.names import check_match, renamed, ties, ties_info, translation
-from .bayes.prior_files import HUB_FILE, write_prior
+from .bayes.prior_files import Packed, pack_blocks, write_prior
 from .utils.checks import one_of, whole
-from .utils.files import PathLike, digest, write_text
+from .utils.files import PathLike, digest
 from .utils.random import seeded
 
 if TYPE_CHECKING:
@@ -53,13 +54,17 @@ class Prior(ABC):
     def precision(self, offsets: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Multiply by the precision: return Σ⁻¹r, for the weights' offsets r from the mean."""
 
+    def offset(self, name: str, weight: Tensor) -> Tensor:
+        """Return the offset of the parameter `name` from its mean."""
+        return weight - self.mean[name].to(weight)
+
     def penalty(self, weights: Mapping[str, Tensor]) -> Tensor:
         """Return ½ rᵀΣ⁻¹r, where r is `weights` less the mean.
 
         It is differentiable. Add it to a summed negative log-likelihood.
         """
         self.match(weights := renamed(dict(weights), translation(dict(weights), self.mean)))
-        offsets = {name: weights[name] - mean.to(weights[name]) for name, mean in self.mean.items()}
+        offsets = {name: self.offset(name, weights[name]) for name in self.mean}
         with torch.no_grad():
             gradients = self.precision({name: r.detach() for name, r in offsets.items()})
         distance = torch.stack([(r * gradients[name]).sum() for name, r in offsets.items()]).sum()
@@ -77,6 +82,16 @@ class Prior(ABC):
     def state_dict(self) -> dict[str, Tensor]:
         """Return the mean and the buffers, for `net.load_state_dict`."""
         return {**self.mean, **self.buffers}
+
+    def load_into(self, net: nn.Module) -> None:
+        """Load the mean and the buffers into `net`, leaving what the prior does not cover alone.
+
+        It raises ValueError if the prior does not fit, or was learned on other frozen weights.
+        """
+        prior, weights = self.named_like(net), dict(net.named_parameters())
+        prior.match(weights)
+        unchanged(weights, prior.mean, prior.info)
+        net.load_state_dict(prior.state_dict(), strict=False)
 
     @property
     def fingerprint(self) -> str:
@@ -340,6 +355,12 @@ class GaussianPrior(Prior):
         blocks = {name: _rotated(block, top) for name, block in self.blocks.items()}
         return self._of(blocks, self.buffers, self.info, check=False)
 
+    def select(self, *patterns: str) -> Self:
+        """Return the marginal prior of the parameters that match a pattern, such as "layer4.*"."""
+        blocks = {name: self.blocks[name] for name in matching(self.blocks, patterns)}
+        dropped = {name: mean for name, mean in self.mean.items() if name not in blocks}
+        return self._of(blocks, *left_out(dropped, self.buffers, self.info), check=False)
+
     def named_like(self, net: nn.Module | Mapping[str, Tensor]) -> Self:
         """Return this prior under `net`'s names, adding or removing wrappers' prefixes.
 
@@ -370,21 +391,25 @@ class GaussianPrior(Prior):
             self._digest.append(digest(each))
         return digest(self._digest, self._scales, self.buffers)
 
+    def packed(self) -> Packed:
+        """Return the tensors and the JSON content of the prior's file."""
+        return pack_blocks(self.blocks, self.buffers, self.info)
+
     def save(self, path: PathLike) -> None:
         """Write the prior to one safetensors file, which `load_prior` opens."""
-        write_prior(Path(path).expanduser(), self.blocks, self.buffers, self.info)
+        write_prior(Path(path).expanduser(), *self.packed())
 
     def save_pretrained(self, folder: PathLike) -> None:
         """Write the prior and a model card to a folder, ready for the Hugging Face Hub."""
-        folder = Path(folder).expanduser()
-        self.save(folder / HUB_FILE)
-        if not (folder / "README.md").exists():  # a card that its owner has edited stays
-            write_text(folder / "README.md", describe.card(repr(self)))
+        describe.write_folder(self, Path(folder).expanduser())
 
     def plot(self) -> "Figure":
         """Plot the variances by layer, and the spectrum of the low-rank part."""
         return describe.picture(self.variance, self.spectrum(), self.mean_variance)
 
     def __repr__(self) -> str:
-        tensors = len(self.blocks)
-        return describe.summary(self.size, tensors, self.rank, self.mean_variance, self.info)
+        title = (
+            f"GaussianPrior over {self.size:,} weights in {len(self.blocks)} tensors, rank "
+            f"{self.rank}, mean variance {self.mean_variance:.2e}"
+        )
+        return describe.summary(title, self.info)

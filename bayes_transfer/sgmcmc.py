@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .bayes.blocks import wide
-from .prior import GaussianPrior
+from .bayes.updates import LearnedPrior
 from .sampling.optimizer import Sampler, launches
 from .sampling.step import Group, Rates, Term
 from .utils.random import derive
@@ -149,7 +149,7 @@ class SGLD(SGHMC):
     def __init__(
         self,
         params: Iterable[Any],
-        prior: GaussianPrior | None = None,
+        prior: LearnedPrior | None = None,
         lr: float = 0.01,
         *,
         num_data: float,

@@ -11,6 +11,7 @@ import math
 from torch import Tensor
 
 from .bayes.blocks import Block
+from .bayes.coverage import digests
 from .bayes.names import ties_info
 from .bayes.snapshots import Collector, snapshot
 from .prior import GaussianPrior
@@ -61,6 +62,7 @@ class SWAG(Collector):
         """Return the fitted Gaussian, centred on the snapshots' mean or `"pretrained"` weights.
 
         The BatchNorm statistics go with the centre: the network's present ones, or its first.
+        Parameters that were not watched, such as a head, are kept only as digests.
         """
         one_of("center", center, ["swag", "pretrained"])
         if (n := self.count) < 2:
@@ -70,6 +72,11 @@ class SWAG(Collector):
             mean = start + self._mean[name] if center == "swag" else start
             blocks[name] = _block(mean, self._squares[name], self._deviations[name][:n], n)
         self._lent = True  # the prior shares the deviations
-        buffers = self._buffers() if center == "swag" else self._start_buffers
-        info = {"method": "swag", "center": center, **ties_info(self.net)}
+        state = self._buffers() if center == "swag" else self._start_buffers
+        parameters = dict(self.net.named_parameters(remove_duplicate=False))
+        buffers = {name: tensor for name, tensor in state.items() if name not in parameters}
+        rest = digests({name: tensor for name, tensor in state.items() if name in parameters})
+        info = {"method": "swag", "center": center, **ties_info(self.net)} | (
+            {"rest": rest} if rest else {}
+        )
         return GaussianPrior._of(blocks, buffers, info)

@@ -96,6 +96,7 @@ def _images() -> tuple[Any, Any]:
 
 def _prior(device: str, **options: Any) -> Tensor:
     prior = bt.learn_prior(_network("test_resnet"), _images(), device=device, **LEARN, **options)
+    assert isinstance(prior, bt.GaussianPrior)
     return flatten(prior.variance).cpu().sqrt()
 
 

@@ -10,11 +10,12 @@ import torch
 from bayes_transfer.methods.records import versions
 from bayes_transfer.networks.hardware import choose
 from bayes_transfer.utils.checks import one_of
-from benchmarks import inputs, memory, reading, scaling, update, whole_run
+from benchmarks import inputs, memory, penalty, reading, scaling, update, whole_run
 
 BENCHMARKS = {
     "update": update.prior_and_update,
     "step": update.whole_step,
+    "penalty": penalty.kronecker,
     "inputs": inputs.host_time,
     "run": whole_run.pets,
     "scaling": scaling.tenfold,

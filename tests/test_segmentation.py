@@ -220,7 +220,7 @@ def test_tiles_join_without_seams(monkeypatch):
     joined = torch.zeros(4, 70, 45)
     for tile, probs in tiles.tile_probs(averaging, open_images(image).pictures):
         joined[:, *tile.place] += probs
-    torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1) / 255).softmax(0))
+    torch.testing.assert_close(joined, net(torch.tensor(image).permute(2, 0, 1)).softmax(0))
 
 
 def test_the_command_line_writes_masks(resnet18, tmp_path, capsys):

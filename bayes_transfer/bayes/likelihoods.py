@@ -32,6 +32,14 @@ class Likelihood(ABC):
         """Return the summed negative log-likelihood, and its gradient in the logits."""
 
     @abstractmethod
+    def nll(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's differentiable negative log-likelihood, up to a constant."""
+
+    @abstractmethod
+    def random_gradient(self, logits: Tensor) -> Tensor:
+        """Draw a vector of mean zero whose covariance is the Fisher information of the logits."""
+
+    @abstractmethod
     def nll_by_row(self, mean: Tensor, targets: Tensor) -> Tensor:
         """Return each row's negative log-likelihood under the predicted `mean`."""
 
@@ -83,6 +91,10 @@ class Likelihood(ABC):
         return mean[:, output]
 
 # %% ../../nbs/bayes/likelihoods.ipynb #7fd301e5
+def _signs(like: Tensor) -> Tensor:
+    return torch.randint(2, like.shape, device=like.device).to(like) * 2 - 1
+
+
 class Softmax(Likelihood):
     """The categorical likelihood, for images that each belong to exactly one class."""
 
@@ -96,6 +108,20 @@ class Softmax(Likelihood):
         errors = logs.clamp_min_(-30).exp_()  # subnormal numbers make products crawl
         errors[torch.arange(len(targets)), targets] -= 1
         return loss, errors
+
+    def nll(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's cross-entropy."""
+        return F.cross_entropy(logits, targets, reduction="none")
+
+    def random_gradient(self, logits: Tensor) -> Tensor:
+        """Draw a vector with the covariance diag(p) − ppᵀ.
+
+        The gradient at a drawn label has that too, but is nearly always zero for a confident
+        network, so it needs far more examples.
+        """
+        probs = logits.softmax(1)
+        drawn = probs.sqrt() * _signs(logits)
+        return drawn - probs * drawn.sum(1, keepdim=True)
 
     def nll_by_row(self, mean: Tensor, targets: Tensor) -> Tensor:
         """Return the negative log probability of each row's true class."""
@@ -158,6 +184,14 @@ class Bernoulli(Likelihood):
         loss = F.binary_cross_entropy_with_logits(logits, targets, known, reduction="sum")
         return float(loss), logits.clamp_min(-30).sigmoid_().sub_(targets).mul_(known)
 
+    def nll(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's binary cross-entropy, summed over its tags."""
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+
+    def random_gradient(self, logits: Tensor) -> Tensor:
+        """Draw independent numbers, each with the variance p(1 − p)."""
+        return (logits.sigmoid() * (-logits).sigmoid()).sqrt() * _signs(logits)
+
     def nll_by_row(self, mean: Tensor, targets: Tensor) -> Tensor:
         """Return each row's negative log-likelihood, summed over its known tags."""
         probs = torch.where(targets > 0, mean, 1 - mean).where(~targets.isnan(), 1.0)
@@ -216,6 +250,14 @@ class Gaussian(Likelihood):
     def loss(self, logits: Tensor, targets: Tensor) -> tuple[float, Tensor]:
         """Return half the summed squared error, and its gradient in the outputs."""
         return float((errors := logits - targets).square().sum()) / 2, errors
+
+    def nll(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return half of each row's squared error, which is the NLL for a noise variance of 1."""
+        return (logits - targets).square().sum(1) / 2
+
+    def random_gradient(self, logits: Tensor) -> Tensor:
+        """Draw independent numbers of variance 1."""
+        return _signs(logits)
 
     def nll_by_row(self, mean: Tensor, targets: Tensor) -> Tensor:
         """Return each row's NLL, with the noise variance estimated from these same rows."""

@@ -84,6 +84,7 @@ class Priors:
             log.info("There are no source images, so the prior comes from the task's own.")
         path = files.cache_root() / "priors" / f"{key}.safetensors"
         prior = self.source_run(variant, train).learn(self.device, path, self.checkpoint_every)
+        assert isinstance(prior, GaussianPrior)  # no variant asks for Kronecker factors
         log.info(repr(prior))
         return prior
 

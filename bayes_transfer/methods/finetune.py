@@ -20,7 +20,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..bayes.calibration import FEWEST_TO_CALIBRATE
+from ..bayes.updates import usual_scale
 from ..data.seen import Use
+from ..kronecker import KroneckerPrior
 from ..linear_head import paired_gain
 from .cache import FeatureCache, label_probabilities
 from .extraction import BackboneSelection, head_recipe
@@ -141,7 +143,8 @@ class FineTune:
         By default SGHMC, with a rate for each tensor that makes its first steps about `lr` long.
     scale: the factor on the prior's covariance. By default SGHMC learns it, and for another
         optimizer it gives a mean variance of 0.01. With no prior, SGHMC has one of that variance
-        about the pretrained weights, and another optimizer has none.
+        about the pretrained weights, and another optimizer has none. A `KroneckerPrior` is trained
+        under by AdamW, by default at the scale at which the source weighs as much as the images.
     temperature: SGHMC's. At 0 it is SGD with momentum.
     """
 
@@ -186,7 +189,10 @@ class FineTune:
         net = trainer.start(rows, 0)
         trained = [weight for weight in net.parameters() if weight.requires_grad]
         optimizer = (self.optimizer or torch.optim.AdamW)(trained, lr=trainer.lr)
-        prior = self._scaled(prior) if isinstance(prior, GaussianPrior) else prior
+        if isinstance(prior, KroneckerPrior):
+            prior = prior.rescale(self.scale or usual_scale(prior, len(rows)))
+        elif isinstance(prior, GaussianPrior):
+            prior = self._scaled(prior)
         name = digest(
             trainer.fingerprint, rows.tolist(), repr(optimizer), prior and prior.fingerprint
         )

@@ -73,8 +73,8 @@ class Record(TypedDict):
 
 
 def readable_info(prior: Prior | HeadPrior) -> dict[str, Any]:
-    """Return a prior's `info` without the Bloom filters of its images."""
-    return {key: value for key, value in prior.info.items() if key != "seen"}
+    """Return a prior's `info` without its images' Bloom filters and other weights' digests."""
+    return {key: value for key, value in prior.info.items() if key not in ("seen", "rest")}
 
 
 def prior_record(prior: Prior | HeadPrior | None) -> dict[str, Any] | None:

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from ..bayes.updates import LearnedPrior
+from ..kronecker import KroneckerPrior
 from .default import Default
 from .finetune import NOT_FOR_MASKS, FineTune
 from .full_network import METHODS, FullNetwork, methods_for
@@ -66,6 +68,12 @@ def resolve(arguments: Arguments) -> Method:
     if isinstance(method, str):
         one_of("method", method, NAMED)
         method = NAMED[method]
+    elif (
+        method is None
+        and isinstance(prior, KroneckerPrior)
+        and {*arguments.for_full_network} <= {"lr", "scale"}
+    ):
+        method = FineTune()
     elif method is None and arguments.for_full_network:
         samples = inference != "map"
         method = FullNetwork("learned" if prior else "isotropic", samples, many_chains=samples)
@@ -129,7 +137,10 @@ def _check_full_network(method: FullNetwork, arguments: Arguments) -> None:
             f"out {_named(asked)}, or pass method='finetune'."
         )
     if not isinstance(prior, GaussianPrior | None):
-        raise ValueError("The samplers need a GaussianPrior. For another, pass method='finetune'.")
+        raise ValueError(
+            "The paper's methods need a GaussianPrior. For another, pass method='finetune', or "
+            "use bt.transfer."
+        )
     if (method.prior in ("learned", "laplace")) != (prior is not None):
         advice = (
             "takes no prior. Leave prior= out"
@@ -163,11 +174,7 @@ def _check_on_features(method: Default | Head | FineTune, arguments: Arguments) 
         raise ValueError(
             f"{_named(others)} is for the paper's methods. Leave it out, or leave method= out."
         )
-    if (
-        isinstance(method, FineTune)
-        and method.scale
-        and not isinstance(prior, GaussianPrior | None)
-    ):
+    if isinstance(method, FineTune) and method.scale and not isinstance(prior, LearnedPrior | None):
         raise ValueError("scale= is for a GaussianPrior. Scale your own prior's precision instead.")
 
 # %% ../../nbs/methods/resolve.ipynb #b26c8f5d

@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..bayes.names import mismatches
-from ..prior import GaussianPrior
+from ..bayes.updates import LearnedPrior
+from ..kronecker import KroneckerPrior
 from bayes_transfer.sampling.step import (
     Binding,
     Group,
@@ -28,6 +30,7 @@ from bayes_transfer.sampling.step import (
     laid_out_like,
 )
 from ..utils.checks import listing, number, whole
+from ..utils.random import derive
 
 # %% ../../nbs/sampling/optimizer.ipynb #acf7c06c
 def _check(group: Group) -> None:
@@ -55,7 +58,7 @@ def _fresh_seed() -> int:
     return seed[0]
 
 # %% ../../nbs/sampling/optimizer.ipynb #370d5beb
-def _check_unique(names: Iterable[str], prior: GaussianPrior) -> None:
+def _check_unique(names: Iterable[str], prior: LearnedPrior) -> None:
     if twice := [k for k, count in Counter(names).items() if count > 1 and k in prior.blocks]:
         raise ValueError(
             f"Two parameters have the same name ({listing(twice, 3)}), so the prior cannot tell "
@@ -63,7 +66,7 @@ def _check_unique(names: Iterable[str], prior: GaussianPrior) -> None:
         )
 
 
-def _fitted(prior: GaussianPrior, named: Sequence[tuple[str, Tensor]]) -> GaussianPrior:
+def _fitted(prior: LearnedPrior, named: Sequence[tuple[str, Tensor]]) -> LearnedPrior:
     """Rename `prior` to match the optimizer's parameters, and refuse it if it does not fit."""
     weights = dict(named)
     prior = prior.named_like(weights)
@@ -82,7 +85,8 @@ def _fitted(prior: GaussianPrior, named: Sequence[tuple[str, Tensor]]) -> Gaussi
 class Groups(torch.optim.Optimizer):
     """An optimizer base that validates its parameter groups and matches a prior to them."""
 
-    _binding: Binding | None = None
+    _prior: LearnedPrior | None = None
+    _binding: Binding | None = None  # a GaussianPrior's tensors, laid out for the kernels
 
     def named(self) -> Iterator[tuple[Group, str, Tensor]]:
         """Yield (group, name, parameter) for each parameter. An unnamed one has the name ""."""
@@ -105,23 +109,29 @@ class Groups(torch.optim.Optimizer):
                 raise
 
     @property
-    def prior(self) -> GaussianPrior | None:
+    def prior(self) -> LearnedPrior | None:
         """The prior. Assign a rescaled one at any time; `state_dict` does not hold it."""
-        return None if self._binding is None else self._binding.prior
+        return self._prior
 
     @prior.setter
-    def prior(self, prior: GaussianPrior | None) -> None:
+    def prior(self, prior: LearnedPrior | None) -> None:
         """Match a prior to the parameters by name, and use it from the next step on."""
         if prior is None:
-            self._binding = None
+            self._prior = self._binding = None
             return
-        if not isinstance(prior, GaussianPrior):
-            raise TypeError("prior must be a GaussianPrior or None. Open a file with load_prior.")
+        if not isinstance(prior, LearnedPrior):
+            raise TypeError(
+                "prior must be a GaussianPrior, a KroneckerPrior or None. Open a file with "
+                "load_prior."
+            )
         if "param_names" not in self.param_groups[0]:
             raise ValueError(
                 "A prior is matched by name. Pass net.named_parameters(), not net.parameters()."
             )
-        prior = _fitted(prior, [(name, weight) for _, name, weight in self.named()])
+        self._prior = prior = _fitted(prior, [(name, weight) for _, name, weight in self.named()])
+        if isinstance(prior, KroneckerPrior):
+            self._binding = None
+            return
         self._binding = self._binding or Binding(prior)
         self._binding.prior = prior
 
@@ -147,6 +157,21 @@ def _under_prior(term: Term, binding: Binding, name: str, group: Group) -> Term:
     scales = block.variance_scale * bound.constant, block.factor_scale
     rates = Rates(*scales, epsilon, damping, 1 / n, *term.rates[5:])
     return Term(*term[:3], bound.mean, bound.variance, bound.factor, rates, term.stream)
+
+# %% ../../nbs/sampling/optimizer.ipynb #11b6aa3c
+def _under_kronecker(term: Term, prior: KroneckerPrior, name: str, group: Group) -> Term:
+    if term.grad is None:
+        return term
+    weight, c, basis = term.weight, damping_of(group), prior.eigenbasis(name, term.weight)
+    m = (basis.values * (c / (group["num_data"] * prior.scale))).add_(1).reciprocal_()
+    along = basis.into(F.hardshrink(prior.offset(name, weight) / c - term.grad, 1e-15)) * (1 - m)
+    if term.rates.noise:
+        seed = derive(group["seed"], group["step"], "Kronecker", term.stream)
+        generator = torch.Generator(weight.device).manual_seed(seed)
+        xi = torch.randn(weight.shape, generator=generator, device=weight.device)
+        along -= term.rates.noise * m.sqrt_() * xi
+    push = laid_out_like(term.grad + basis.back(along), weight)
+    return term._replace(grad=push, rates=term.rates._replace(pull=0.0, noise=0.0))
 
 # %% ../../nbs/sampling/optimizer.ipynb #9444c8f1
 def _kernels(weight: Tensor) -> ModuleType | None:
@@ -187,7 +212,7 @@ class Sampler(Groups):
     def __init__(
         self,
         params: Iterable[Any],
-        prior: GaussianPrior | None = None,
+        prior: LearnedPrior | None = None,
         lr: float = 0.01,
         *,
         num_data: float,
@@ -207,8 +232,13 @@ class Sampler(Groups):
         self.fused, self.prior = fused, prior
 
     def __getstate__(self) -> dict[str, Any]:
-        binding = None if self.prior is None else Binding(self.prior)
-        return {**super().__getstate__(), "fused": self.fused, "_binding": binding}
+        binding = self._binding and Binding(self._binding.prior)
+        return {
+            **super().__getstate__(),
+            "fused": self.fused,
+            "_prior": self._prior,
+            "_binding": binding,
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restore a saved state exactly, keeping this optimizer's own parameter names."""
@@ -232,8 +262,11 @@ class Sampler(Groups):
                 self.state[weight]["momentum_buffer"] = momentum
         if weight.element_size() < 4 and (grad is not None or block and block.factor is not None):
             state = self.state[weight]
-            weight = state["master"] = master_of(weight, state.get("master", block and block.mean))
+            mean = self._prior and self._prior.mean.get(name)
+            weight = state["master"] = master_of(weight, state.get("master", mean))
         term = Term(weight, grad, momentum, None, None, None, rates, stream)
+        if isinstance(self._prior, KroneckerPrior) and name in self._prior.blocks:
+            return _under_kronecker(term, self._prior, name, group)
         return _under_prior(term, self._binding, name, group) if self._binding and block else term
 
     def _begin(self, rates_of: Callable[[Group], Rates]) -> list[tuple[str, Term]]:

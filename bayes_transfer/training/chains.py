@@ -121,7 +121,7 @@ class Chains:
                     write_tensors(self.runs.folder / name / files[step], chain.net.state_dict())
         except Diverged as error:
             return {"diverged": str(error), "seconds": checkpoint.seconds}
-        prior = chain.optimizer.prior
+        prior = chain.optimizer.prior and chain.learner.prior
         return {
             "samples": list(files.values()),
             "scales": prior and prior._scales,

@@ -36,7 +36,7 @@ class ScaleLearner:
     @property
     def prior(self) -> GaussianPrior:
         """The prior that the optimizer is using now."""
-        assert self.optimizer.prior is not None
+        assert isinstance(self.optimizer.prior, GaussianPrior)
         return self.optimizer.prior
 
     @property
@@ -64,7 +64,7 @@ class ScaleLearner:
         """Return the prior's current scales and the learner's own numbers, for a checkpoint."""
         prior, own = self.optimizer.prior, {name: getattr(self, name) for name in self.numbers}
         numbers = {k: v.item() if isinstance(v, Tensor) else v for k, v in own.items()}
-        return {"scales": prior and prior._scales} | numbers
+        return {"scales": prior and self.prior._scales} | numbers
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the prior's scales and the learner's own numbers from a checkpoint."""

@@ -33,7 +33,7 @@ from torch import Tensor
 # %% ../../nbs/utils/files.ipynb #78a695c6
 PathLike = str | os.PathLike[str]
 VERSIONS = {"prior": 2, "model": 4, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
-VERSIONS |= {"head_prior": 1, "export": 2}
+VERSIONS |= {"head_prior": 1, "export": 2, "kronecker_prior": 1, "posterior": 1}
 
 
 def _folder(variable: str, default: str) -> Path:

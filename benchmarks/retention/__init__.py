@@ -1,0 +1,1 @@
+"""What a new task costs the old one, under a learned prior and under its opponents."""
