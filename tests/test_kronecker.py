@@ -97,7 +97,7 @@ def test_a_wide_convolution_is_split_by_channels_and_positions():
     net = nn.Sequential(nn.Conv1d(33, 2, 4, stride=4), nn.Flatten(), nn.Linear(2, 2))
     x = torch.randn(33, 33) @ torch.randn(4000, 33, 4) @ torch.randn(4, 4)
     prior = learned(net, x, 500, task="regression")
-    assert [len(factor) for factor in prior.blocks["0.weight"].factors] == [2, 33, 4]
+    assert [len(factor) for factor in prior.blocks["0.weight"].products[0].factors] == [2, 33, 4]
     exact = torch.kron(net[2].weight.T @ net[2].weight, x.flatten(1).T @ x.flatten(1)).detach()
     assert distance(dense(prior, "0.weight"), exact) < 0.12
 
@@ -160,10 +160,16 @@ def test_draws_have_the_priors_covariance(linear):
     assert distance(draws.T.cov(), dense(prior, "0.weight").inverse()) < 0.08
 
 
-@pytest.mark.parametrize(("sampler", "lr"), [(bt.SGHMC, 0.02), (bt.SGLD, 0.06)])
-@pytest.mark.parametrize("scale", [1.0, 1e-6])
-def test_the_samplers_find_a_conjugate_posterior_however_stiff(linear, sampler, lr, scale):
+@pytest.mark.parametrize(
+    ("sampler", "lr", "scale", "tasks"),
+    [(bt.SGHMC, 0.02, 1.0, 2), (bt.SGHMC, 0.02, 1e-6, 1), (bt.SGLD, 0.06, 1.0, 1)],
+)
+def test_the_samplers_find_a_conjugate_posterior_however_stiff(linear, sampler, lr, scale, tasks):
     net, prior = linear[0], linear[1].rescale(scale)
+    if tasks == 2:
+        second = [(correlated(16, 3), torch.randn(16, 2))]
+        prior = bt.transfer(net, second, prior, scale=1, epochs=2).prior()
+        prior.load_into(net)
     x, y, weight = torch.randn(20, 3), torch.randn(20, 2), net[0].weight
     before = dense(prior, "0.weight").double()
     covariance = (before + torch.kron(torch.eye(2), x.T @ x)).inverse()

@@ -128,7 +128,7 @@ def test_the_next_priors_precision_adds_the_new_fisher(kind):
             net, DataLoader(torch.randn(9, 3), 1), method=kind, parameters="*", weight_decay=0.1
         )
     posterior = bt.transfer(net, loader, given, scale=2.0, epochs=1)
-    fisher = x.T @ x / posterior.record["noise_std"][0] ** 2
+    fisher = x.T @ x / posterior.record["likelihood_std"][0] ** 2
     offset, after = torch.randn(1, 3), posterior.prior()
     added = offset @ (fisher if kind == "kfac" else fisher.diag().diag())
     wanted = given.precision({"weight": offset})["weight"] / 2 + added
@@ -162,7 +162,7 @@ def test_a_linear_model_has_its_analytic_posterior(conjugate, inference):
         inference=inference,
         **options | {"epochs": 400 if inference == "map" else 3000},
     )
-    noise = posterior.record["noise_std"][0] ** 2
+    noise = posterior.record["likelihood_std"][0] ** 2
     covariance = (before + x.T @ x / noise).inverse()
     mean = covariance @ (before @ net.weight[0].detach() + x.T @ y / noise)
     draws = torch.cat([sample["weight"] for sample in posterior.samples])
@@ -181,7 +181,7 @@ def test_the_marginal_likelihood_finds_its_analytic_peak():
     rows = [given.precision({"weight": unit[None]})["weight"] for unit in torch.eye(20)]
     spread, noise = (
         x @ torch.cat(rows).inverse() @ x.T,
-        posterior.record["noise_std"][0] ** 2 * torch.eye(200),
+        posterior.record["likelihood_std"][0] ** 2 * torch.eye(200),
     )
     scales = np.logspace(-1, 3, 41)
     evidence = [
@@ -320,9 +320,8 @@ class Noisy(data.Dataset):
     "options", [{"scale": [1, 10], "inference": "sghmc", "samples": 2}, {"scale": "marglik"}]
 )
 def test_a_stopped_job_resumes_to_the_same_weights(source, prior, tmp_path, options):
-    net = with_head(source, 5)
-
     def run(dataset, name):
+        net = with_head(source, 5)  # another random head each time, as after a restart
         return bt.transfer(
             net,
             DataLoader(dataset, 32),
@@ -373,6 +372,80 @@ def test_a_saved_posterior_predicts_and_hands_on_the_same(source, method, tmp_pa
             wrong(path)
 
 
+class Cosine(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.w = copy.deepcopy(body), nn.Parameter(torch.randn(5, 8))
+
+    def forward(self, x):
+        return 10 * F.normalize(self.body(x)) @ F.normalize(self.w).T
+
+
+HEADS = {
+    "no bias": lambda: nn.Linear(8, 5, bias=False),
+    "log softmax": lambda: nn.Sequential(nn.Linear(8, 5), nn.LogSoftmax(1)),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 5)),
+    "two layers": lambda: nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 5)),
+    "cosine": None,
+}
+
+
+@pytest.mark.parametrize("kind", HEADS)
+def test_any_head_is_found_left_out_of_the_prior_and_trained(source, prior, kind):
+    def made():
+        return with_head(source, HEADS[kind]()) if HEADS[kind] else Cosine(source.body)
+
+    given = bt.learn_prior(made(), DataLoader(OLD, 32))
+    tuned, usual = (
+        bt.transfer(net, DataLoader(NEW, 32), each, scale=1e-6)
+        for net, each in ((made(), given), (with_head(source, 5), prior))
+    )
+    assert list(tuned.prior().mean) == list(prior.mean) and kl(source, tuned.module) < 1e-3
+    assert error(tuned.module, NEW_TEST) < error(usual.module, NEW_TEST) + 0.08
+
+
+def test_a_head_that_is_kept_stays_under_the_prior_along_a_chain(source):
+    whole = bt.learn_prior(source, DataLoader(OLD, 32), parameters="*")
+    two = DataLoader(task([0, 1], slice(60)), 32)
+    first = bt.transfer(source, two, whole, **QUICK)
+    second = bt.transfer(source, two, first.prior().select("head", "body.0"), **QUICK)
+    assert error(second.module, OLD_TEST) < error(source, OLD_TEST) + 0.05
+    assert same(second.module.body[2], first.module.body[2])
+
+
+def test_an_isotropic_prior_does_not_hold_a_random_head(source):
+    net = with_head(source, 5)
+    posterior = bt.transfer(net, DataLoader(NEW, 32), bt.GaussianPrior.isotropic(net), **QUICK)
+    assert not any(name.startswith("head") for name in posterior.prior().mean)
+
+
+def test_a_loaders_own_iteration_is_honoured(source, prior):
+    class Scaling(DataLoader):
+        def __iter__(self):
+            return ((x / 255, y) for x, y in super().__iter__())
+
+    raw = TensorDataset(NEW.tensors[0] * 255, NEW.tensors[1])
+    posterior = bt.transfer(with_head(source, 5), Scaling(raw, 32), prior, scale=10, lr=0.01)
+    assert error(posterior.module, NEW_TEST) < 0.25
+
+
+def test_16_bit_weights_train_in_float32(source):
+    short = copy.deepcopy(source).bfloat16()
+    found = []
+    for net in (short, copy.deepcopy(short).float()):
+        x = NEW.tensors[0].bfloat16().to(net.head.weight.dtype)
+        loader = DataLoader(TensorDataset(x, NEW.tensors[1]), 32)
+        found.append(bt.transfer(net, loader, bt.learn_prior(net, loader), **QUICK).module)
+    assert same(found[0], found[1].bfloat16())
+
+
+def test_frozen_weights_that_the_prior_set_are_saved(source, prior, tmp_path):
+    first = bt.transfer(net := with_head(source, 5), DataLoader(NEW, 32), prior, **QUICK)
+    net.body[0].requires_grad_(False)
+    second = bt.transfer(net, DataLoader(NEW, 32), first.prior(), out=tmp_path / "p", **QUICK)
+    assert same(bt.load_posterior(tmp_path / "p", net).module, second.module)
+
+
 def test_batchnorm_statistics_stay_the_sources():
     net = nn.Sequential(nn.Linear(64, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 5))
     net(OLD.tensors[0])
@@ -391,6 +464,16 @@ def test_batchnorm_statistics_stay_the_sources():
         ({"loader": DataLoader(TensorDataset(PIXELS, DIGITS, DIGITS), 8)}, "3 parts"),
         ({"loader": DataLoader([(PIXELS[0], "five")])}, "must be tensors"),
         ({"loader": DataLoader(task([5, 6], slice(2)))}, "Too few examples"),
+        (
+            {
+                "net": nn.Sequential(
+                    OrderedDict(
+                        body=network().body, head=nn.Sequential(nn.Linear(8, 5), nn.Softmax(1))
+                    )
+                )
+            },
+            "returns logits",
+        ),
         ({"scale": -1}, "scale"),
         ({"scale": "grid"}, "marglik"),
         ({"inference": "hmc"}, "sghmc"),

@@ -8,7 +8,7 @@ __all__ = ['FisherSums']
 # %% ../../nbs/bayes/kfac.ipynb #4afa0f4c
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,12 +16,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..kronecker import KroneckerBlock
+from ..kronecker import KroneckerBlock, KroneckerProduct
 
 # %% ../../nbs/bayes/kfac.ipynb #dd3d34c3
+def _is_transposed(layer: nn.Module) -> bool:
+    """Return whether this is GPT-2's linear layer, whose weight is (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
+
+
 def _is_factored(layer: nn.Module) -> bool:
     convolves = isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and layer.groups == 1
-    return convolves or isinstance(layer, nn.Linear)
+    return convolves or isinstance(layer, nn.Linear) or _is_transposed(layer)
 
 
 def _fits(size: int, weights: int) -> bool:
@@ -42,9 +47,9 @@ def _patches(layer: Any, x: Tensor) -> Tensor:
 
 def _axes(layer: Any, x: Tensor, grad: Tensor) -> Iterator[Tensor]:
     """Yield, for each factor of a layer, the rows whose outer products add up to it."""
-    if isinstance(layer, nn.Linear):
-        grad, x = grad.reshape(-1, layer.out_features), x.reshape(-1, layer.in_features)
-        yield from (grad, x[grad.any(1)])
+    if layer.weight.ndim == 2:
+        grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+        yield from (grad, x[grad.any(1)])[:: -1 if _is_transposed(layer) else 1]
         return
     yield grad.movedim(1, -1).reshape(-1, layer.out_channels)
     patches = _patches(layer, x)
@@ -74,6 +79,7 @@ class FisherSums:
             for name, w in weights.items()
         }
         self.grams: dict[str, list[Tensor]] = {}
+        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in net.modules())
         names = {id(weight): name for name, weight in weights.items()}
         layers = [layer for layer in net.modules() if factored and _is_factored(layer)]
         self._layers = {
@@ -95,7 +101,11 @@ class FisherSums:
     def _watching(self) -> Iterator[None]:
         hooks = [layer.register_forward_hook(self._watch) for layer in self._layers]
         try:
-            with torch.enable_grad():
+            # cuDNN's recurrent layers have no backward pass in eval mode.
+            with (
+                torch.enable_grad(),
+                torch.backends.cudnn.flags() if self._recurrent else nullcontext(),
+            ):
                 yield
         finally:
             for hook in hooks:
@@ -126,7 +136,9 @@ class FisherSums:
         for name, diagonal in self.diagonal(examples).items():
             mean = self.weights[name].detach().to("cpu", copy=True).contiguous()
             factors = [gram.cpu() for gram in self.grams.get(name, [diagonal.flatten()])]
-            blocks[name] = KroneckerBlock.of(mean, factors, float(diagonal.mean()), damping)
+            blocks[name] = KroneckerBlock(
+                mean, (KroneckerProduct.of(factors, float(diagonal.mean())),), damping
+            )
         return blocks
 
     def state_dict(self) -> dict[str, Any]:

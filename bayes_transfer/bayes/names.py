@@ -73,7 +73,7 @@ def check_match(mean: Mapping[str, Tensor], weights: Mapping[str, Tensor], made_
     remedy = "Its names differ by a wrapper's prefix. Use prior.named_like(net)."
     if mismatches(renamed(mean, translation(mean, weights)), weights):
         remedy = (
-            f"It was made for {made_for}. Use that network, with the same parameter names, or "
-            "learn a new prior."
+            f"It was made for {made_for}. Use that network, with the same parameter names (in fit, "
+            "as backbone=), narrow the prior with prior.select, or learn a new prior."
         )
     raise ValueError(f"The prior does not fit this network: {listing(wrong, 3, '; ')}. {remedy}")

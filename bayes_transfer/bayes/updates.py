@@ -41,13 +41,8 @@ def _gaussian_blocks(prior: GaussianPrior, fisher: FisherSums, examples: int) ->
 def _kronecker_blocks(
     prior: KroneckerPrior, fisher: FisherSums, examples: int
 ) -> dict[str, KroneckerBlock]:
-    blocks = {}
-    for name, new in fisher.blocks(examples, 0.0).items():
-        old, scale = prior.blocks[name], prior.scale
-        blocks[name] = old._replace(
-            magnitude=old.magnitude / scale, damping=old.damping / scale
-        ).plus(new)
-    return blocks
+    new = fisher.blocks(examples, 0.0)
+    return {k: old.scaled(1 / prior.scale).plus(new[k]) for k, old in prior.blocks.items()}
 
 
 def next_prior(
@@ -65,10 +60,9 @@ def next_prior(
 # %% ../../nbs/bayes/updates.ipynb #25953362
 def _determined(prior: KroneckerPrior, name: str, new: KroneckerBlock) -> float:
     basis = prior.eigenbasis(name, new.mean)
-    along = new.magnitude * torch.ones(1)
-    for vectors, factor in zip(basis.vectors, new.factors, strict=True):
-        variances = ((factor @ vectors) * vectors).sum(0) if factor.ndim == 2 else factor
-        along = torch.kron(along, variances.clamp_min(0))
+    if len(new.products[0].factors) != len(basis.vectors):
+        return 0.0  # the layer is no longer called as it was, so the two have no common basis
+    along = new.products[0].along(basis.vectors)
     return float(wide(along / (along + basis.values.flatten() / prior.scale)).sum())
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..bayes.coverage import digests, matching, statistics
+from ..bayes.coverage import digests, matching, rest_info, statistics
 from ..bayes.kfac import FisherSums
 from ..bayes.names import ties_info
 from ..bayes.updates import LearnedPrior
@@ -27,7 +27,6 @@ from bayes_transfer.modules.outputs import (
     checked_targets,
     output_layer,
     outputs_of,
-    owned_by,
     task_of,
     working_copy,
 )
@@ -142,7 +141,7 @@ class LoaderRun:
         with torch.no_grad():
             outputs = outputs_of(self.net, self.first.inputs)
         self.task = "its own loss" if loss else task_of(outputs, self.first.targets, task)
-        self.head = owned_by(output_layer(self.net, self.first), self.net)
+        self.head = output_layer(self.net, self.first)[1]
         self.weights = self._covered(parameters)
         for name, weight in self.net.named_parameters():
             weight.requires_grad_(name in self.weights)
@@ -201,7 +200,9 @@ class LoaderRun:
         for step, _ in train(run, self.hardware, checkpoint, keeps=swag):
             if step in schedule.sample_steps:
                 swag.collect()
-        return swag.prior(recipe.center)
+        prior = swag.prior(recipe.center)
+        prior.buffers = statistics(net)
+        return prior
 
     def _laplace(self, checkpoint: Checkpoint) -> LearnedPrior:
         gradient = (
@@ -237,13 +238,7 @@ class LoaderRun:
         prior = (self._swag if self.method == "swag" else self._laplace)(
             runs.checkpoint(self.method)
         )
-        rest = {
-            k: w for k, w in self.net.named_parameters() if k not in {*self.weights, *self.head}
-        }
-        prior.info |= {
-            "method": self.method,
-            "rest": digests(rest),
-            "settings": asdict(self.recipe),
-        }
+        prior.info |= {"method": self.method, "settings": asdict(self.recipe)}
+        prior.info |= rest_info(self.net, self.weights, self.head)
         prior.info |= {"seed": self.seed, "device": self.hardware.describe()}
         return prior

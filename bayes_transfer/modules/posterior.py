@@ -17,8 +17,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..bayes.coverage import digests, statistics
-from ..bayes.names import mismatches, renamed, translation
+from ..bayes.coverage import buffers_of, digests
+from ..bayes.names import bare, mismatches, renamed, translation
 from ..bayes.prior_files import read_checked, under, write_checked
 from ..bayes.updates import LearnedPrior
 from .examples import Examples, open_examples
@@ -94,6 +94,12 @@ def outputs_for(net: nn.Module, examples: Examples, rows: Any = None) -> Tensor:
     return torch.cat([outputs_of(net, batch.to(device).inputs).cpu() for batch in batches])
 
 # %% ../../nbs/modules/posterior.ipynb #de29c0bf
+def _as_loader(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return [given]
+    return [(given,)] if isinstance(given, Tensor | tuple) else given
+
+
 class ModulePosterior:
     """The result of `transfer`: the MAP weights of a user's network, or samples of them.
 
@@ -120,11 +126,11 @@ class ModulePosterior:
         module.load_state_dict(mean, strict=False)
 
     def predict(self, loader: Any) -> PredictedClasses | PredictedNumbers:
-        """Predict a DataLoader's examples, or one batch of inputs, where `module` is.
+        """Predict a DataLoader's examples, or one batch of inputs: a tensor, a tuple or a dict.
 
         The rows follow the loader's order, or the data set's if the loader shuffles.
         """
-        examples = open_examples([loader] if isinstance(loader, Tensor | Mapping) else loader)
+        examples = open_examples(_as_loader(loader))
         net, outputs = copy.deepcopy(self.module), []
         for sample in self.samples:
             net.load_state_dict(sample, strict=False)
@@ -159,13 +165,16 @@ class ModulePosterior:
     def save(self, path: PathLike) -> None:
         """Write the samples and the next prior to one safetensors file, for `load_posterior`.
 
-        Parameters that did not train are stored only as digests.
+        Parameters that are as the user gave them are stored only as digests.
         """
         trained = {
             f"sample/{i}/{k}": w for i, each in enumerate(self.samples) for k, w in each.items()
         }
         fixed = {k: w for k, w in self.module.named_parameters() if k not in self.samples[0]}
-        tensors = trained | {f"buffer/{k}": v for k, v in statistics(self.module).items()}
+        loaded = {k: fixed.pop(k) for k in list(fixed) if bare(k) in self.record["from_prior"]}
+        tensors = trained | {
+            f"buffer/{k}": v for k, v in (buffers_of(self.module) | loaded).items()
+        }
         content = {"record": self.record, "samples": len(self.samples), "rest": digests(fixed)}
         if self._prior is not None:
             packed, content["prior"] = self._prior.packed()

@@ -19,14 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..bayes.coverage import digests, statistics
-from ..bayes.names import ties_info
+from ..bayes.coverage import rest_info, statistics
+from ..bayes.names import bare, ties_info
 from ..bayes.prior_files import read_checked
 from ..bayes.updates import LearnedPrior, next_prior, source_examples, usual_scale
 from ..kronecker import KroneckerPrior
 from . import scales
 from .examples import Examples, open_examples
-from .outputs import LIKELIHOODS, working_copy
+from .outputs import LIKELIHOODS, outputs_of, working_copy
 from .posterior import ModulePosterior, load_posterior, outputs_for
 from .runs import Runs, Trained, TransferRecipe, Weights, copied
 from .start import Start, run_frozen
@@ -34,7 +34,7 @@ from ..networks import hardware
 from ..prior import Prior
 from ..source.loading import load_prior
 from ..utils.checkpoints import RunCache
-from ..utils.checks import number, one_of
+from ..utils.checks import listing, number, one_of
 from bayes_transfer.utils.files import (
     Damaged,
     PathLike,
@@ -46,6 +46,7 @@ from bayes_transfer.utils.files import (
     write_tensors,
 )
 from ..utils.progress import log
+from ..utils.random import seeded
 from ..utils.splits import Indices, hold_out
 
 Scale = float | str | Sequence[float]
@@ -73,20 +74,16 @@ class _Job:
     @cached_property
     def key(self) -> str:
         """A digest of all that decides the result. It takes one pass over the examples."""
-        net, data = (
-            self.start.net,
-            [each and each.fingerprint for each in (self.examples, self.val)],
-        )
-        computes = f"{self.frozen.outputs.abs().sum():.4g}", self.frozen.task, list(self.first)
+        # A new head is random, and another after a restart, so only its shapes count.
+        net, new = copy.deepcopy(self.start.net), self.start.new
+        with torch.no_grad(), seeded("new head"):
+            for name in new:
+                net.get_parameter(name).normal_(std=0.1)
+            trial = outputs_of(net, next(self.examples.in_order()).to(self.hardware.device).inputs)
+        data = [each and each.fingerprint for each in (self.examples, self.val)]
+        computes = f"{trial.abs().sum():.4g}", self.frozen.task, list(self.first)
         how = asdict(self.recipe), self.scale, self.hardware.bfloat16
-        return digest(
-            digests(dict(net.named_parameters())),
-            statistics(net),
-            self.start.prior.fingerprint,
-            data,
-            computes,
-            *how,
-        )
+        return digest(net.state_dict(), self.start.prior.fingerprint, data, computes, *how)
 
     def _runs_on(self, rows: Indices) -> Runs:
         return Runs(
@@ -152,10 +149,25 @@ class _Job:
         )
         return scale
 
+    def _noise_std(self, runs: Runs, peak: Trained) -> list[float]:
+        """Return the frozen network's noise, or the training error if that is larger."""
+        noise = runs.probe.noise_std
+        if runs.task == "regression":
+            runs.load(peak.weights)
+            misses = outputs_for(runs.net, self.examples) - self.frozen.targets
+            noise = noise.maximum(misses.square().mean(0).sqrt())
+        return noise.tolist()
+
+    def _from_prior(self, net: nn.Module) -> list[str]:
+        """Return the names of the frozen parameters to which the prior gave other values."""
+        fixed = {k: w for k, w in self.start.net.named_parameters() if not w.requires_grad}
+        return [bare(k) for k, w in fixed.items() if not torch.equal(w, net.get_parameter(k).to(w))]
+
     def posterior(self, net: nn.Module, cache: RunCache) -> ModulePosterior:
         """Choose the scale, train, and return the result on a copy of the user's network."""
         size, task = sum(weight.numel() for weight in self.first.values()), self.frozen.task
         log.info(f"Training {size:,} weights on {self.examples.count:,} examples, for {task}")
+        log.info(f"  New, and without the prior: {listing(self.start.new) or 'none'}")
         trials = self._compare(cache) if _is_search(self.scale) else {}
         scale = self._first_scale(trials)
         runs = self._runs_on(self.examples.rows)
@@ -169,7 +181,11 @@ class _Job:
         )
         record = {"task": runs.task, "scale": peak.scale, "settings": asdict(self.recipe)}
         record |= {"curve": scales.curve(trials).to_dict("list"), "examples": self.examples.count}
-        record |= {"noise_std": self.noise_stds.get(scale, runs.probe.noise_std.tolist())}
+        record |= {
+            "likelihood_std": runs.probe.noise_std.tolist(),
+            "from_prior": self._from_prior(net),
+        }
+        record |= {"noise_std": self.noise_stds.get(scale) or self._noise_std(runs, peak)}
         record |= {
             "source_examples": source_examples(self.start.prior),
             "device": self.hardware.describe(),
@@ -200,13 +216,15 @@ def _prior_after(runs: Runs, samples: list[Weights], scale: float) -> LearnedPri
         runs.batches.steps_per_epoch,
         isinstance(start.prior, KroneckerPrior),
     )
-    rest = {k: w for k, w in net.named_parameters() if k not in {*start.prior.mean, *start.head}}
     info = {
         "method": start.prior.info.get("method", "laplace"),
         "examples": examples,
         **ties_info(net),
     }
-    info |= {"tasks": start.prior.info.get("tasks", 1) + 1, "rest": digests(rest)}
+    info |= {
+        "tasks": start.prior.info.get("tasks", 1) + 1,
+        **rest_info(net, start.prior.mean, start.head),
+    }
     return next_prior(start.prior.rescale(scale), fisher, examples, statistics(net), info)
 
 # %% ../../nbs/modules/transfer.ipynb #4ac94923
@@ -264,6 +282,7 @@ def _finished(path: Path, key: str, net: nn.Module) -> ModulePosterior | None:
     return None
 
 # %% ../../nbs/modules/transfer.ipynb #10d7eeec
+@torch.enable_grad()
 def transfer(
     net: nn.Module,
     loader: Any,
@@ -292,11 +311,12 @@ def transfer(
     inference: "map", or "sghmc" or "sgld" to go on from the MAP weights and draw `samples`, at a
         `temperature` (1 is the Bayesian posterior) and by default at a safe `sampler_lr`.
     scale: the factor on the prior's covariance. "auto" takes the strongest prior that does as well
-        as the best, on `val` or on a held-out fifth, in three to seven runs. A list compares those
-        scales in the same way. "marglik" learns it in one run, with no regard for what is kept.
+        as the best, on `val` or on a held-out fifth, in three to seven runs (and then one on all
+        the examples, if some were held out). A list compares those scales in the same way.
+        "marglik" learns it in one run, for the new task alone, so the old one may be lost.
     epochs: the length of each run. By default 8, and at least 150 steps.
-    lr: Adam's peak rate. By default 0.001, or 0.0001 if a LayerNorm trains. New parameters, such
-        as the head's, get at least 0.001.
+    lr: Adam's peak rate. By default 0.001, or 0.0001 if a LayerNorm trains, and less in a run of
+        under 30 steps. New parameters, such as the head's, get at least 0.001.
     task: "classification", "regression" or "multilabel". By default the targets decide.
     mixed_precision: whether to train in bfloat16 where the device has it.
     out: a file to save the posterior to. The job then saves its state every `checkpoint_every`

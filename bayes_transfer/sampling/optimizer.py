@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..bayes.names import mismatches
 from ..bayes.updates import LearnedPrior
@@ -162,15 +161,16 @@ def _under_prior(term: Term, binding: Binding, name: str, group: Group) -> Term:
 def _under_kronecker(term: Term, prior: KroneckerPrior, name: str, group: Group) -> Term:
     if term.grad is None:
         return term
-    weight, c, basis = term.weight, damping_of(group), prior.eigenbasis(name, term.weight)
-    m = (basis.values * (c / (group["num_data"] * prior.scale))).add_(1).reciprocal_()
-    along = basis.into(F.hardshrink(prior.offset(name, weight) / c - term.grad, 1e-15)) * (1 - m)
+    weight, share = term.weight, 1 / (group["num_data"] * prior.scale)
+    block, basis = prior.block_like(name, weight), prior.eigenbasis(name, weight)
+    m = (basis.bounds * (damping_of(group) * share)).add_(1).reciprocal_()
+    along = basis.into(block.scaled(share).times(weight - block.mean).add_(term.grad)).mul_(m)
     if term.rates.noise:
         seed = derive(group["seed"], group["step"], "Kronecker", term.stream)
         generator = torch.Generator(weight.device).manual_seed(seed)
         xi = torch.randn(weight.shape, generator=generator, device=weight.device)
         along -= term.rates.noise * m.sqrt_() * xi
-    push = laid_out_like(term.grad + basis.back(along), weight)
+    push = laid_out_like(basis.back(along), weight)
     return term._replace(grad=push, rates=term.rates._replace(pull=0.0, noise=0.0))
 
 # %% ../../nbs/sampling/optimizer.ipynb #9444c8f1

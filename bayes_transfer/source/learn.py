@@ -45,6 +45,7 @@ from bayes_transfer.utils.files import (
     PathLike,
     check_not_an_input,
     digest,
+    format_of,
     writable_folder,
 )
 from ..utils.progress import log, track
@@ -390,6 +391,15 @@ def learn_prior(
         raise IsADirectoryError(f"{path} is a folder. Give out= a file, such as prior.safetensors.")
     if path is not None:
         check_not_an_input(path, backbone, checkpoint, source)
+        if (
+            path.is_file()
+            and path.suffix != ".safetensors"
+            and path.stat().st_size
+            and not format_of(path)
+        ):
+            raise FileExistsError(
+                f"{path} is not a prior, and would be lost. Write to another file."
+            )
     method = method or ("kfac" if is_loader(source) else "swag")
     one_of("method", method, METHODS)
     whole("seed", seed, least=0)

@@ -15,12 +15,12 @@ _SHARED = {
     "kfac": (0.1, 1, 10),
     "plain": (1, 0.2, 3),
     "early": (15, 45),
-    "laplace": (1, 10),
-    "lwf": (1, 10),
+    "laplace": (10, 100, 1000),
+    "lwf": (0.1, 1),
 }
 STRENGTHS: dict[str, dict[str, Sequence[float]]] = {
-    "resnet": _SHARED | {"l2sp": (0.003, 0.03), "swag": (0.003, 0.03), "lora": (1e-3, 5e-3)},
-    "vit": _SHARED | {"l2sp": (0.1, 1), "swag": (0.1, 1), "lora": (2e-4, 1e-3)},
+    "resnet": _SHARED | {"l2sp": (0.03, 0.3, 3), "swag": (0.03, 0.3, 3), "lora": (1e-3, 5e-3)},
+    "vit": _SHARED | {"l2sp": (0.1, 1, 10), "swag": (0.1, 1, 10), "lora": (2e-4, 1e-3)},
 }
 
 

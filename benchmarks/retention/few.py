@@ -44,11 +44,8 @@ def _on_photos() -> tuple[Any, Any]:
     photos = loader(data_root() / "domains" / "pacs" / "photo", NETWORK.size, train=True)
     prior, file = source_prior(NETWORK, "kfac"), cache_root() / "retention" / "photos.safetensors"
     net = pretrained(NETWORK).for_classes(6)
-    for weight in net.head.parameters():
-        weight.detach().zero_()  # the same every time, so that the file is found again
-    posterior = bt.transfer(
-        net, photos, prior, scale=usual_scale(prior, len(photos.dataset)), out=file
-    )  # type: ignore[arg-type]
+    scale = usual_scale(prior, len(photos.dataset))  # type: ignore[arg-type]
+    posterior = bt.transfer(net, photos, prior, scale=scale, out=file)
     return posterior.module, posterior.prior()
 
 

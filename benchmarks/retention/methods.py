@@ -98,7 +98,7 @@ def plain(case: Case, share: float) -> Found:
 
 def early(case: Case, steps: float) -> Found:
     """Fine-tuning for few steps, with the whole schedule fitted into them."""
-    yield "early", steps, case.train(case.start(), epochs=steps / len(case.target.train))
+    yield "early", steps, case.train(case.start(), epochs=steps / len(case.target.train), lr=None)
 
 
 def l2sp(case: Case, weight: float) -> Found:
