@@ -33,15 +33,15 @@ def _positionals(arguments: list[str]) -> list[str]:
             found.append(argument)
     return found
 
-# %% ../nbs/experiments/engine.ipynb #1d11a6b1
+# %% ../nbs/experiments/engine.ipynb #71cc741e
 def _is_ours(notebook: Path) -> bool:
     folder = notebook.resolve().parent
     settings = (folder.parent if folder.name == "guides" else folder).parent / "settings.ini"
-    return (
-        notebook.is_file()
-        and settings.is_file()
-        and b"lib_name = bayes_transfer" in settings.read_bytes()
-    )
+    if not notebook.is_file():
+        return False
+    if settings.is_file() and b"lib_name = bayes_transfer" in settings.read_bytes():
+        return True
+    return b"bayes_transfer.experiments.parameters import set_up" in notebook.read_bytes()
 
 
 def additions(command: list[str]) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SGHMC', 'SGLD']
 
-# %% ../nbs/03_sgmcmc.ipynb #2289e522
+# %% ../nbs/03_sgmcmc.ipynb #d52ce3f1
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from .bayes.blocks import wide
 from .bayes.updates import LearnedPrior
-from .sampling.optimizer import Sampler, launches
-from .sampling.step import Group, Rates, Term
+from .sampling.optimizer import Sampler
+from .sampling.plan import Plan
+from .sampling.step import Group, Rates, Term, capturing
 from .utils.random import derive
 
 # %% ../nbs/03_sgmcmc.ipynb #f48a782d
@@ -51,10 +52,12 @@ def _project(terms: Sequence[Term], rank: int) -> Tensor:
         shares.append(wide(sums) * term.rates.factor_scale)
     return torch.stack(shares).sum(0)
 
-# %% ../nbs/03_sgmcmc.ipynb #d396ffcf
+# %% ../nbs/03_sgmcmc.ipynb #6b24276b
 def _shared(u: Tensor, root: Tensor, num_data: float, key: int) -> tuple[Tensor, Tensor]:
     """Return the low-rank force a = RRᵀu/N and noise b = Rη that all tensors share."""
-    generator = torch.Generator(u.device).manual_seed(derive(key, "low rank"))
+    generator = None  # a CUDA graph takes torch's own, which its replays advance
+    if not capturing(u.device):
+        generator = torch.Generator(u.device).manual_seed(derive(key, "low rank"))
     eta = torch.randn(len(u), generator=generator, dtype=u.dtype, device=u.device)
     return root @ (root.T @ u) / num_data, root @ eta
 
@@ -86,7 +89,7 @@ def _update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
             xi = torch.randn(term.weight.shape, generator=generator, device=device)
         _move(term, a, b, xi)
 
-# %% ../nbs/03_sgmcmc.ipynb #32729daa
+# %% ../nbs/03_sgmcmc.ipynb #f0adfc3d
 class SGHMC(Sampler):
     """Stochastic gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin, ICML 2014).
 
@@ -103,20 +106,20 @@ class SGHMC(Sampler):
     get a zero-mean Gaussian with precision `num_data * weight_decay`. The noise is a function of
     `seed` and the step; by default the seed comes from torch's generator. `damping` is 20 times the
     peak learning rate unless given. `fused=False` uses plain PyTorch.
+
+    After one ordinary step, a step can be captured in a CUDA graph. Its replays keep that step's
+    rates, and take their noise from torch's CUDA generator, which DDP ranks must seed alike.
     """
 
-    def _first_pass(self, terms: list[tuple[str, Term]], key: int) -> tuple[Tensor, Tensor]:
-        coupled = {name: term for name, term in terms if term.factor is not None}
-        if self._binding is None or not coupled:
-            nothing = wide(terms[0][1].weight.new_zeros(0))
+    def _first_pass(self, plan: Plan, key: int) -> tuple[Tensor, Tensor]:
+        if (root := plan.root) is None:
+            nothing = wide(torch.zeros(0, device=plan.device))
             return nothing, nothing
         shares = [
-            (kernels.project if kernels else _project)(batch, self._binding.prior.rank)
-            for kernels, batch in launches(coupled.values(), self.fused)
+            (kernels.project if kernels else _project)(batch, len(root)).to(root.device)
+            for kernels, batch in plan.coupled
         ]
-        u = torch.stack([share.to(shares[0].device) for share in shares]).sum(0)
-        root = self._binding.root({k: term.rates.epsilon for k, term in coupled.items()}, u.device)
-        return _shared(u, root, self.param_groups[0]["num_data"], key)
+        return _shared(sum(shares[1:], shares[0]), root, self.param_groups[0]["num_data"], key)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a gradient, and return the loss of any `closure`.
@@ -127,12 +130,11 @@ class SGHMC(Sampler):
             loss = None if closure is None else closure()
         key = derive(self.param_groups[0]["seed"], self.param_groups[0]["step"])
         with torch.no_grad():
-            terms = self._begin(_rates)
-            a, b = self._first_pass(terms, key)
-            moving = (term for _, term in terms if term.grad is not None)
-            for kernels, batch in launches(moving, self.fused):
+            plan = self._begin(_rates)
+            a, b = self._first_pass(plan, key)
+            for kernels, batch in plan.moving:
                 (kernels.update if kernels else _update)(batch, a, b, key)
-            self._finish(terms)
+            self._finish(plan)
         return loss
 
 # %% ../nbs/03_sgmcmc.ipynb #7c5aaa07

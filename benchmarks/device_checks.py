@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -13,10 +14,12 @@ import timm
 import torch
 from PIL import Image
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import bayes_transfer as bt
 from bayes_transfer.data.loader import Batches
 from bayes_transfer.methods import pixel_layer
+from bayes_transfer.rescale import Diverged
 from benchmarks.common import flatten, synthetic_prior
 
 FIT: dict[str, Any] = {"image_size": 32, "steps": 6, "batch_size": 4}
@@ -159,3 +162,68 @@ def second_week(task: str, device: str) -> float:
 
 def fit_with_a_resume(name: str, device: str) -> float:
     return _resumed(partial(FITS[name], device))
+
+
+def _two_tasks() -> tuple[nn.Sequential, DataLoader[Any], DataLoader[Any]]:
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.GELU(), nn.Flatten(), nn.Linear(16, 3))
+    old, new = torch.randn(2, 32, 3, 4, 4)
+    labelled = TensorDataset(new, new.mean((2, 3)).argmax(1))
+    return net, DataLoader(TensorDataset(old), 16), DataLoader(labelled, 16)
+
+
+def kronecker_transfer(device: str) -> float:
+    """How far `transfer`'s predictions under a Kronecker prior lie from the CPU's."""
+    net, old, new = _two_tasks()
+    prior = bt.learn_prior(net, old, device=device)
+    run: Any = partial(bt.transfer, net, new, prior, scale=1.0, epochs=4, mixed_precision=False)
+    here, there = (run(device=each).predict(new).probs for each in (device, "cpu"))
+    assert (gap := float(abs(here - there).max())) < 0.01, gap
+    sampled = run(device=device, inference="sghmc", samples=2)
+    assert np.isfinite(sampled.predict(new).probs).all() and sampled.prior().size == prior.size
+    return gap
+
+
+def passing_blow_up(device: str) -> str:
+    """A loss that blows up for one step, between two looks at it, must still stop the run."""
+    (net, _, new), steps = _two_tasks(), count()
+
+    def loss(logits: Tensor, labels: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(logits, labels) + 1e6 * (next(steps) == 12)
+
+    prior = bt.GaussianPrior.isotropic(net, 1.0)
+    try:
+        bt.transfer(net, new, prior, scale=1.0, epochs=15, loss=loss, device=device)
+    except Diverged as error:
+        return str(error)
+    raise AssertionError("the run was returned as a result")
+
+
+def graphed_step(device: str) -> float:
+    """Capture a whole training step in a CUDA graph. It must not wait, nor repeat its noise."""
+    net, _, loader = _two_tasks()
+    prior, (images, labels) = synthetic_prior(net, 2), (x.to(device) for x in next(iter(loader)))
+    optimizer = bt.SGHMC(net.to(device).named_parameters(), prior, 1e-3, num_data=32, momentum=0.0)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(net(images), labels).backward()
+        optimizer.step()
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        stream.wait_stream(torch.cuda.default_stream())
+        step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+        step()
+    states = []
+    for _ in range(3):
+        graph.replay()
+        states.append(flatten(dict(net.named_parameters())).detach())
+    likeness = float(torch.corrcoef(torch.stack(states).diff(dim=0))[0, 1])
+    assert abs(likeness) < 0.5, f"two replays' moves have a correlation of {likeness}"
+    return likeness

@@ -19,9 +19,14 @@ from bayes_transfer.networks.hardware import Hardware, choose
 from bayes_transfer.utils.files import write_text
 from benchmarks import device_checks
 from benchmarks.common import in_turns, synthetic_prior
+from benchmarks.update import host_time
 
 RECORD = Path("outputs/kept/gpu.json")
-TARGETS = {"prior and update, ms": 1.0, "SGHMC step / SGD step": 1.05}  # on an H100
+TARGETS = {
+    "prior and update, ms": 1.0,
+    "SGHMC step / SGD step": 1.05,
+    "SGHMC on the host, ms": 0.3,
+}  # on an H100
 
 
 def step_times(hardware: Hardware, batch: int, repeats: int) -> dict[str, float]:
@@ -70,6 +75,10 @@ def main(device: str = "cuda", record: Path = RECORD) -> int:
     checks: dict[str, Callable[[], object]] = {}
     if on_gpu := hardware.device.type == "cuda":
         checks["the fused kernels are in use"] = partial(_fused_in_use, hardware.device)
+        checks["a step in a CUDA graph"] = partial(device_checks.graphed_step, device)
+    checks["Kronecker prior and transfer"] = partial(device_checks.kronecker_transfer, device)
+    checks["a passing blow-up"] = partial(device_checks.passing_blow_up, device)
+    checks["host time of a step"] = partial(host_time, device)
     checks["fused against plain"] = partial(device_checks.fused_against_plain, device)
     checks["conjugate posterior"] = partial(device_checks.conjugate_posterior, device)
     checks |= {k: partial(device_checks.fit_with_a_resume, k, device) for k in device_checks.FITS}

@@ -14,6 +14,7 @@ from benchmarks import inputs, memory, penalty, reading, scaling, update, whole_
 
 BENCHMARKS = {
     "update": update.prior_and_update,
+    "host": update.host_time,
     "step": update.whole_step,
     "penalty": penalty.kronecker,
     "inputs": inputs.host_time,

@@ -1,8 +1,13 @@
 """What the prior and the sampler add to a step of ResNet-50 at rank 5."""
 
 import copy
+import time
 import warnings
+from contextlib import ExitStack
+from itertools import product
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import timm
 import torch
@@ -11,6 +16,7 @@ from torch.nn import functional as F
 
 from bayes_transfer import SGHMC
 from bayes_transfer.networks.hardware import choose
+from bayes_transfer.sampling import fused_cpu
 from benchmarks.common import as_distribution, flatten, in_turns, noisy_sgd_step, synthetic_prior
 
 RANK, N, LR, TEMPERATURE = 5, 1000, 1e-3, 1e-4
@@ -80,3 +86,33 @@ def whole_step() -> dict[str, float]:
     return {f"{name}, ms": 1000 * value for name, value in times.items()} | {
         "SGHMC step / SGD step": ratio
     }
+
+
+def host_time(device: str = "cpu") -> dict[str, float]:
+    """The host's time for a step over ResNet-50's 159 tensors, with new gradients each time.
+
+    The tensors are cut to a few elements. On a CPU the arithmetic's calls are left out too, since
+    there `foreach` is a loop over the tensors, and not the few launches that it is on a GPU.
+    """
+    net = timm.create_model("resnet50", num_classes=0)
+    for weight in net.parameters():
+        weight.data = weight.data[(slice(2),) * weight.ndim].clone()
+    prior = synthetic_prior(net, RANK)
+    weights = list(net.to(device).parameters())
+    optimizers = {
+        "SGHMC": SGHMC(net.named_parameters(), prior, LR, num_data=N, temperature=TEMPERATURE),
+        "SGD": torch.optim.SGD(weights, LR, momentum=0.9, weight_decay=1e-4, foreach=True),
+    }
+    times: dict[str, list[float]] = {name: [] for name in optimizers}
+    with ExitStack() as stubs:
+        for name in ("_foreach_add", "_foreach_add_", "_foreach_mul_") * (device == "cpu"):
+            stubs.enter_context(patch.object(torch, name, lambda first, *_, **__: first))
+        for name in ("_project", "_update") * (device == "cpu"):
+            stubs.enter_context(patch.object(fused_cpu, name, lambda *_: None))
+        for _, (name, optimizer) in product(range(300), optimizers.items()):
+            for weight in weights:
+                weight.grad = torch.zeros_like(weight)
+            start = time.perf_counter()
+            optimizer.step()
+            times[name].append(time.perf_counter() - start)
+    return {f"{name} on the host, ms": 1000 * median(each) for name, each in times.items()}

@@ -43,8 +43,8 @@ def test_an_unknown_name_and_a_failed_download_say_what_to_do(monkeypatch):
 
 def test_cifar10_1_downloads_in_its_authors_format(tmp_path, monkeypatch):
     images = np.random.default_rng(0).integers(0, 256, (20, 32, 32, 3), dtype=np.uint8)
-    np.save(tmp_path / "cifar10.1_v6_data.npy", images)
-    np.save(tmp_path / "cifar10.1_v6_labels.npy", np.arange(20, dtype=np.int32) % 10)
+    np.save(tmp_path / "cifar10.1_v4_data.npy", images)
+    np.save(tmp_path / "cifar10.1_v4_labels.npy", np.arange(20, dtype=np.int32) % 10)
     monkeypatch.setattr(named, "CIFAR10_1", (tmp_path / "nowhere").as_uri())
     with pytest.raises(OSError, match="downloading it failed"):
         named.open_images("cifar10.1", "test")

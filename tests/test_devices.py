@@ -3,24 +3,28 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import write_stripes
+from helpers import colour_images, write_stripes
 from PIL import Image
 from torchvision.transforms.v2 import functional as V
 
 from bayes_transfer.data import augment, dataset, loader
 from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.methods.trainer import ImageTrainer
-from bayes_transfer.networks import hardware
-from bayes_transfer.networks.backbones import open_backbone
+from bayes_transfer.networks import dinov2, hardware
+from bayes_transfer.networks.backbones import open_backbone, rebuild
+from bayes_transfer.networks.network import Spec
+from bayes_transfer.tasks.classes import CLASSES
 from bayes_transfer.tasks.masks import MASKS
 from bayes_transfer.training.chains import Chain, Hyperparameters
 from bayes_transfer.training.settings import Recipe
 from bayes_transfer.utils import distributed
+from bayes_transfer.utils.random import seeded
 
 HERE = Path(__file__).parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent)])}
@@ -47,8 +51,15 @@ for mix_up in (
 device_checks.fused_against_plain("pretend")
 for name in device_checks.FITS:
     device_checks.fit_with_a_resume(name, "pretend")
-for task in ("classification", "segmentation"):
-    device_checks.second_week(task, "pretend")
+device_checks.second_week("classification", "pretend")
+
+planned = set()  # the shapes that cuDNN would plan for
+def note(layer, inputs):
+    if isinstance(layer, torch.nn.Conv2d) and inputs[0].device.type == "pretend":
+        planned.add(inputs[0].shape if torch.backends.cudnn.enabled else None)
+with torch.nn.modules.module.register_module_forward_pre_hook(note):
+    device_checks.second_week("segmentation", "pretend")
+assert planned == {None} and torch.backends.cudnn.enabled, planned
 
 net = TinyNet().to("pretend")
 prior, weights = bt.GaussianPrior.isotropic(net, 0.1), dict(net.named_parameters())
@@ -60,6 +71,13 @@ def waits(steps):
     bt.fit(colour_images(4, 0), backbone=TinyNet(), device="pretend", **options)
     return len(pretend.waits)
 assert waits(10) == waits(30), "a step waits for the device"
+
+for lr, scale in ((30, "marglik"), (30, "elbo"), (1e9, "marglik"), (1e9, "elbo")):
+    options = {"image_size": 16, "steps": 40, "lr": lr, "scale": scale, "inference": "map"}
+    with pytest.raises(Exception, match="diverged by step"):
+        bt.fit(colour_images(4, 0), backbone=TinyNet(), device="pretend", **options)
+device_checks.passing_blow_up("pretend")
+device_checks.kronecker_transfer("pretend")
 
 def draws(rank):
     from bayes_transfer.training.scales import Elbo
@@ -139,3 +157,74 @@ def test_the_backend_follows_the_device_beside_a_gpu(device, backend, monkeypatc
     monkeypatch.setattr(torch.distributed, "init_process_group", chosen)
     with pytest.raises(LookupError, match=backend):
         distributed.join(device)
+
+
+def test_no_resize_shrinks_by_more_than_cuda_can(monkeypatch):
+    real, factors = augment.F.interpolate, []
+
+    def noting(batch, shape, **options):
+        factors.append(max(old / new for old, new in zip(batch.shape[2:], shape, strict=True)))
+        return real(batch, shape, **options)
+
+    monkeypatch.setattr(augment.F, "interpolate", noting)
+    coarse = np.random.default_rng(0).integers(64, 192, (12, 9, 3), dtype=np.uint8)
+    photo = Image.fromarray(coarse).resize((4288, 600), Image.Resampling.BILINEAR)
+    found = augment.resized([torch.from_numpy(np.array(photo))], 36)[0].permute(1, 2, 0)
+    assert max(factors) < 47
+    np.testing.assert_allclose(found, photo.resize((36, 36), Image.Resampling.BICUBIC), atol=1.5)
+
+
+def test_one_thread_touches_mps_and_waits_for_its_copies(monkeypatch):
+    real, copies, mps = torch.Tensor.to, [], torch.device("mps")
+
+    def noting(tensor, *arguments, **options):
+        if mps not in arguments:
+            return real(tensor, *arguments, **options)
+        copies.append((threading.current_thread(), options.get("non_blocking", False)))
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "to", noting)
+    data = dataset.from_arrays("x", *colour_images(4, 0))
+    batches = loader.Batches(data, augment.Crops(len(data), 16, 0.5, True), 4, (0,))
+    for ours, theirs in zip(batches.load(range(5), mps), batches.load(range(5), CPU), strict=True):
+        assert torch.equal(ours.pixels, theirs.pixels)
+    assert set(copies) == {(threading.current_thread(), False)}
+
+
+def test_mps_is_seeded_and_restored(monkeypatch):
+    states = ["before"]
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "get_rng_state", lambda: states[-1])
+    monkeypatch.setattr(torch.mps, "set_rng_state", states.append)
+    monkeypatch.setattr(torch.mps, "manual_seed", states.append)
+    with seeded("a", 1):
+        assert states[-1] == torch.initial_seed()
+    assert states[-1] == "before"
+
+
+@pytest.mark.parametrize(("capability", "word"), [((9, 0), "TF32"), ((7, 5), "float32")])
+def test_tf32_is_recorded_as_such(capability, word, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
+    assert hardware.Hardware(torch.device("cuda"), False).describe() == f"cuda (GPU), {word}"
+    assert hardware.Hardware(CPU, False).describe().endswith("float32")
+
+
+@pytest.mark.skipif(torch.cuda.is_available() or os.name == "nt", reason="it pretends to a GPU")
+def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch, request):
+    (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A100, 535.104.05'")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    hardware._idle_gpu.cache_clear()
+    request.addfinalizer(hardware._idle_gpu.cache_clear)
+    with pytest.warns(UserWarning, match="A100, driver 535.104.05.* 580 or later"):
+        assert hardware.choose().device.type != "cuda"
+    with pytest.raises(ValueError, match="580 or later"):
+        hardware.choose("cuda")
+
+
+def test_dinov2_rebuilt_from_a_prior_trains_at_224_px():
+    stored = Spec(dinov2.NAME, dinov2.ARCHITECTURE)
+    images = dataset.from_arrays("x", *colour_images(2, 0))
+    assert CLASSES.recipe_for(images, rebuild(vars(stored))).image_size == 224

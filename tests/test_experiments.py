@@ -1,15 +1,26 @@
 """The experiments, and papermill as a user types it."""
 
 import contextlib
+import hashlib
+import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tarfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from helpers import SETTINGS, SOURCE, colour_images, write_folders, write_stripes
+from PIL import Image
+from torchvision.datasets import Imagenette
 
 from bayes_transfer import papermill_engine
 from bayes_transfer.data.images import Picture
@@ -19,6 +30,18 @@ from bayes_transfer.experiments.study import Study
 from bayes_transfer.methods.full_network import FullNetwork
 
 NOTEBOOK = Path(__file__).resolve().parents[1] / "nbs" / "04_classification.ipynb"
+
+
+@pytest.fixture(autouse=True)
+def no_network(monkeypatch):
+    """Every download goes to a proxy on this machine that refuses it."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        for name in ("https_proxy", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{closed.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "127.0.0.1")
+        yield
 
 
 def study(photos, backbone, out, **changes):
@@ -68,6 +91,101 @@ def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, 
     assert rows.nll[0] == pytest.approx(first[0].record["test"]["nll"]) and rows.nll.nunique() == 4
 
 
+OWN_METHOD = """
+from dataclasses import dataclass
+import json, pathlib, torch
+import bayes_transfer as bt
+
+@dataclass(frozen=True)
+class Mine:
+    lr: float = 0.0
+    grid = {"lr": (1e-3, 1e9)}
+    prior = "isotropic"
+
+    def fit(self, problem, prior):
+        call = [self.lr, problem.seed, problem.images.names, type(prior).__name__]
+        with pathlib.Path(__file__).with_name("calls").open("a") as calls:
+            print(json.dumps(call), file=calls)
+        net = problem.network()
+        problem.train(net, torch.optim.Adam(net.parameters(), self.lr))
+        return bt.Posterior([net])
+
+@dataclass(frozen=True)
+class Greedy(Mine):
+    grid = {"lr": range(1, 30)}
+"""
+
+
+def test_a_researchers_method_gets_the_same_split_seed_and_budget(
+    photos, small_timm, tmp_path, monkeypatch
+):
+    (module := tmp_path / "tuned_here.py").write_text(OWN_METHOD)
+    monkeypatch.syspath_prepend(tmp_path)
+    experiment = study(photos, small_timm, tmp_path, methods="tuned_here:Mine", seeds=3)
+    (run,) = experiment.compare()
+    problem, calls = experiment.problem(12, 3, None), tmp_path / "calls"
+    tuning = sorted(problem.images.subset(problem.split.train).names)
+    seen = [json.loads(line) for line in calls.read_text().splitlines()]
+    assert [[lr, seed, sorted(names), prior] for lr, seed, names, prior in seen] == [
+        [1e-3, 3, tuning, "GaussianPrior"],
+        [1e9, 3, tuning, "GaussianPrior"],
+        [1e-3, 3, sorted(problem.images.names), "GaussianPrior"],
+    ]
+    assert run.record["chosen"]["searches"]["lr"][1] == [1e9, None]
+    assert experiment.compare()[0].record == run.record
+    module.write_text(OWN_METHOD + "# edited")
+    assert experiment.compare()[0].record["key"] != run.record["key"]
+    for name, message in {"Greedy": "has 29 values", "Absent": "Cannot make"}.items():
+        with pytest.raises(ValueError, match=message):
+            study(photos, small_timm, tmp_path, methods=f"tuned_here:{name}")
+
+
+@pytest.mark.parametrize("kind", ["folder", "table"])
+def test_unsplit_data_gets_a_test_set_without_copies(kind, small_timm, tmp_path):
+    for label in "ab":
+        (folder := tmp_path / "all" / label).mkdir(parents=True)
+        for i in range(12):
+            pixels = np.random.default_rng([i, ord(label)]).integers(0, 255, (40, 40, 3), np.uint8)
+            for name in (f"{i}.png", f"{i}-copy.png"):
+                Image.fromarray(pixels).save(folder / name)
+    files = sorted((data := tmp_path / "all").glob("*/*"))
+    if kind == "table":
+        rows = pd.DataFrame({"file": files, "label": [file.parent.name for file in files]})
+        rows.to_csv(data := tmp_path / "labels.csv", index=False)
+    first, again = (study(data, small_timm, tmp_path, methods="probe", seeds=s) for s in (0, 1))
+    pool, test = ({n.replace("-copy", "") for n in part.names} for part in (first.pool, first.test))
+    assert (len(first.pool), len(first.test)) == (36, 12) and not pool & test
+    assert again.test.names == first.test.names
+    assert first.compare()[0].record["test_data"]["images"] == 12
+
+
+def test_imagenette_stands_in_for_imagenet(photos, small_timm, tmp_path, monkeypatch):
+    for split, wnid in product(("train", "val"), list(Imagenette._WNID_TO_CLASS)[:3]):
+        (folder := tmp_path / "site" / "imagenette2-160" / split / wnid).mkdir(parents=True)
+        for i, image in enumerate(colour_images(3, int(wnid[1:]))[0][:7]):
+            Image.fromarray(image).save(folder / f"{i}.JPEG")
+    with tarfile.open(archive := tmp_path / "site" / "imagenette2-160.tgz", "w:gz") as tar:
+        tar.add(tmp_path / "site" / "imagenette2-160", "imagenette2-160")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "site")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/{archive.name}"
+        options = {"preset": "auto", "device": "cpu", "methods": "sgd_learned"}
+        monkeypatch.setitem(Imagenette._ARCHIVES, "160px", (url, "0" * 32))  # a broken download
+        assert "own training images" in study(photos, small_timm, tmp_path, **options).describe()
+        checksum = hashlib.md5(archive.read_bytes()).hexdigest()
+        monkeypatch.setitem(Imagenette._ARCHIVES, "160px", (url, checksum))
+        study(photos, small_timm, tmp_path, **options)
+        server.shutdown()
+    (run,) = study(photos, small_timm, tmp_path, **options).compare()
+    source = run.record["prior"]["source"]
+    assert (source["name"], source["images"], run.row["source_images"]) == (
+        "imagenette",
+        21,
+        "imagenette",
+    )
+
+
 def on_a_terminal(folder, *arguments, notebook=NOTEBOOK):
     pty = pytest.importorskip("pty")
     ours, theirs = pty.openpty()
@@ -90,15 +208,20 @@ def test_papermill_on_a_terminal_with_no_output_path(small_timm, tmp_path):
         "settings": SETTINGS,
         "source_settings": SOURCE,
     }
-    code, shown = on_a_terminal(
-        tmp_path, *(part for item in options.items() for part in ("-p", *item))
-    )
+    (tmp_path / "mine.py").write_text(OWN_METHOD)
+    options["methods"] = "probe,bnn_learned,sgd_kfac,default,mine:Mine"
+    arguments = (part for item in options.items() for part in ("-p", *item))
+    copy = shutil.copy(NOTEBOOK, tmp_path / "my study.ipynb")
+    code, shown = on_a_terminal(tmp_path, *arguments, notebook=copy)
     assert code == 0, shown
     assert "validation NLL" in shown and "mean_class_error" in shown
     results = pd.read_csv(tmp_path / "outputs" / "digits" / "results.csv")
     assert list(results.columns[:5]) == ["dataset", "method", "n", "seed", "error"]
-    assert list(results.method) == ["probe", "sgd_init", "sgd_learned", "bnn_learned"]
-    assert len(list(tmp_path.glob("outputs/04_classification-*.ipynb"))) == 1
+    assert ",".join(results.method) == options["methods"]
+    assert results.source_kept[0] == 1 and results.source_kl[0] < 1e-6 < results.source_kl[4]
+    assert "The preset is auto_cpu" in shown and "downloading it failed" in shown
+    assert set(results.source_images) == {"the task's own training images"}
+    assert len(list(tmp_path.glob("outputs/my study-*.ipynb"))) == 1
     assert {path.suffix for path in tmp_path.glob("outputs/digits/methods.*")} == {".png", ".pdf"}
 
 
@@ -145,7 +268,7 @@ def test_a_mistyped_parameter_stops_the_notebook(tmp_path):
 
 def test_the_engine_leaves_other_calls_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    foreign, ours = str(shutil.copy(NOTEBOOK, tmp_path)), str(NOTEBOOK)
+    foreign, ours = str(shutil.copy(NOTEBOOK.with_name("index.ipynb"), tmp_path)), str(NOTEBOOK)
     for command in (
         ["papermill", foreign],
         ["papermill", ours, "o.ipynb"],

@@ -39,9 +39,9 @@ def prior(photos):
 def test_every_method_learns(method, photos, tiny, prior):
     """From a random head, since the probe's would already be right."""
     row = METHODS[method]
-    if row.prior == "laplace":
-        prior = bt.learn_prior(TinyNet(), photos / "held", method="laplace", **SOURCE)
-    given = prior if row.prior in ("learned", "laplace") else None
+    if row.prior in ("laplace", "kfac"):
+        prior = bt.learn_prior(TinyNet(), photos / "held", method=row.prior, **SOURCE)
+    given = prior if row.prior in ("learned", "laplace", "kfac") else None
     tiny |= {"head": "new", "steps": 40, "lr": 0.02} if row.trains else {}
     with warnings.catch_warnings(action="ignore"):  # of settings that some methods ignore
         model = bt.fit(photos / "train", method=method, prior=given, chains=3, **tiny)

@@ -15,7 +15,8 @@ from scipy import stats
 
 import bayes_transfer as bt
 from bayes_transfer import sgmcmc
-from bayes_transfer.sampling import fused_cpu, fused_cuda, step
+from bayes_transfer.sampling import fused_cpu, fused_cuda, plan, step
+from bayes_transfer.sampling import optimizer as optimizer_module
 from bayes_transfer.sampling.noise import BLOCK, normals, philox
 
 needs_triton = pytest.mark.skipif(fused_cuda.triton is None, reason="Triton is not installed")
@@ -54,10 +55,10 @@ def check_against_plain(backend, noise, lookahead, sizes, device="cpu"):
     coupled = [t for t in ours if t.factor is not None]
     coupled[-1] = coupled[-1]._replace(grad=None)
     torch.testing.assert_close(
-        backend.project(coupled, 3), sgmcmc._project(coupled, 3), rtol=1e-4, atol=1e-3
+        backend.project(step.Tables(coupled), 3), sgmcmc._project(coupled, 3), rtol=1e-4, atol=1e-3
     )
     a, b = torch.randn(2, 3, dtype=torch.float64, device=device)
-    backend.update(ours, a, b, 2**40 + 7)
+    backend.update(step.Tables(ours), a, b, 2**40 + 7)
     for found, wanted in zip(ours, plain, strict=True):
         xi = torch.from_numpy(normals(len(wanted.weight), 2**40 + 7, wanted.stream)).to(device)
         sgmcmc._move(wanted, a, b, xi)
@@ -117,6 +118,44 @@ def test_the_result_is_the_same_for_any_thread_count(monkeypatch):
     assert torch.equal(ends[0], ends[1]) and torch.equal(ends[0], ends[2])
 
 
+def _transposed(net, _):
+    net[0].weight.data = net[0].weight.data.T.contiguous().T
+
+
+CHANGES = {
+    "rate": lambda _, opt: opt.param_groups[1].update(lr=0.003),
+    "decay": lambda _, opt: opt.param_groups[1].update(weight_decay=0.5),
+    "damping": lambda _, opt: opt.param_groups[0].update(lr=0.05),
+    "no momentum": lambda _, opt: opt.param_groups[0].update(momentum=0.0),
+    "prior": lambda _, opt: setattr(opt, "prior", opt.prior.rescale(0.01)),
+    "state cleared": lambda _, opt: opt.state.clear(),
+    "state loaded": lambda _, opt: opt.load_state_dict(copy.deepcopy(opt.state_dict())),
+    "frozen": lambda net, _: net[0].bias.requires_grad_(False),
+    "new storage": lambda net, _: setattr(net[0].weight, "data", net[0].weight.data * 2),
+    "new strides": _transposed,
+    "new type": lambda net, _: net.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_fused_step_follows_a_change_between_steps(change):
+    ends = []
+    for fused in (True, False):
+        torch.manual_seed(0)
+        net = torch.nn.Sequential(torch.nn.Linear(5, 5), torch.nn.Linear(5, 2))
+        prior = random_prior({"0.weight": (5, 5), "0.bias": (5,)}, 2, dtype=torch.float32)
+        groups = [{"params": layer.named_parameters(str(i))} for i, layer in enumerate(net)]
+        optimizer = bt.SGHMC(groups, prior, num_data=20, temperature=0, fused=fused)
+        for number in range(6):
+            if number == 3:
+                CHANGES[change](net, optimizer)
+            optimizer.zero_grad()
+            net(torch.randn(4, 5).to(net[0].weight)).square().mean().backward()
+            optimizer.step()
+        ends.append(flat(dict(net.named_parameters())))
+    torch.testing.assert_close(*ends, rtol=1e-4, atol=1e-5)
+
+
 def test_a_step_allocates_nothing_of_the_weights_size():
     _, optimizer = large_optimizer()
     optimizer.step()
@@ -134,15 +173,40 @@ def check_triton(device):
     rates = step.Rates(1.0, 0.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 1.0)
     zeros, none = torch.zeros(3, 20_000, device=device), torch.zeros(0, device=device)
     pure_noise = [step.Term(zeros[i], zeros[2], None, None, None, None, rates, i) for i in (0, 1)]
-    fused_cuda.update(pure_noise, none, none, 2**50)
+    fused_cuda.update(step.Tables(pure_noise), none, none, 2**50)
     assert stats.kstest(zeros[0].cpu(), "norm").pvalue > 1e-3
     assert abs(np.corrcoef(zeros[:2].cpu())[0, 1]) < 0.03
     assert fused_cuda.works_on(torch.device(device))
 
 
+def check_capture():
+    """What a graph would record, with the interpreter as the GPU and the recording pretended."""
+    weight, recording = torch.nn.Parameter(torch.zeros(3000)), []
+    prior = random_prior({"a": (3000,)}, 2, dtype=torch.float32)
+    optimizer, weight.grad = bt.SGHMC([("a", weight)], prior, num_data=9), torch.ones(3000)
+    plan._kernels = lambda _: fused_cuda
+    for module in (fused_cuda, sgmcmc, optimizer_module):
+        module.capturing = lambda _: bool(recording)
+    recording.append(True)
+    with pytest.raises(RuntimeError, match="ordinary step"):
+        optimizer.step()
+    pinned, ends = fused_cuda._pinned, []
+    for seed in (0, 1):
+        recording.clear()
+        weight.data.zero_()
+        twin, fused_cuda._pinned = bt.SGHMC([("a", weight)], prior, num_data=9, seed=0), pinned
+        twin.step()
+        recording.append(True)
+        weight.grad, fused_cuda._pinned = torch.ones(3000), None  # a graph may allocate none
+        torch.manual_seed(seed)
+        twin.step()
+        ends.append(weight.detach().clone())
+    assert (ends[0] != ends[1]).float().mean() > 0.9, "a replay would repeat its noise"
+
+
 @needs_triton
 def test_the_cuda_kernels_equal_the_plain_step_in_tritons_interpreter():
-    code = "import test_kernels; test_kernels.check_triton('cpu')"
+    code = "import test_kernels; test_kernels.check_triton('cpu'); test_kernels.check_capture()"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     subprocess.run(
         [sys.executable, "-c", code], env=environment, cwd=Path(__file__).parent, check=True

@@ -307,8 +307,8 @@ def test_what_is_lacking_is_listed_and_never_drawn(plan, monkeypatch, tmp_path, 
     )
     assert table.sgd_init.iloc[0] == f"{100 * errors.mean():.1f} ± {100 * errors.sem():.1f}"
 
-    np.save(tmp_path / "cifar10.1_v6_data.npy", pixels)
-    np.save(tmp_path / "cifar10.1_v6_labels.npy", np.arange(30) % 10)
+    np.save(tmp_path / "cifar10.1_v4_data.npy", pixels)
+    np.save(tmp_path / "cifar10.1_v4_labels.npy", np.arange(30) % 10)
     made, _ = draw(
         replace(plan, experiments="methods", seeds=0, simclr=plan.backbone, resnet101=plan.backbone)
     )

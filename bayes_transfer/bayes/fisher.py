@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# %% ../../nbs/bayes/fisher.ipynb #b94c8049
+# %% ../../nbs/bayes/fisher.ipynb #ba54197b
 def diagonal_fisher(logits: Iterable[Tensor], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Estimate the diagonal Fisher information of `weights`, averaged over the predictions.
 
@@ -27,7 +27,9 @@ def diagonal_fisher(logits: Iterable[Tensor], weights: Mapping[str, Tensor]) -> 
     count = 0
     for batch in logits:
         rows = batch.movedim(1, -1).flatten(0, -2)
-        drawn = torch.multinomial(rows.detach().softmax(1), 1)[:, 0]
+        # This is how `multinomial` draws, less its check for NaN, which kills a CUDA process.
+        probs = rows.detach().softmax(1)
+        drawn = (probs / torch.empty_like(probs).exponential_()).argmax(1)
         loss = F.cross_entropy(rows, drawn, reduction="sum")
         grads = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
         for total, grad in zip(sums.values(), grads, strict=True):

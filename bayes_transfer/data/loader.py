@@ -28,7 +28,7 @@ from ..utils.distributed import ALONE, Ranks
 from ..utils.random import generator
 from ..utils.splits import Indices
 
-# %% ../../nbs/data/loader.ipynb #d9c37af1
+# %% ../../nbs/data/loader.ipynb #ffe17a00
 MEMORY = 512 * 2**20
 Result = TypeVar("Result")
 
@@ -54,9 +54,12 @@ def in_threads(
 
 
 def sent(array: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    """Send an array to a device as a tensor, without making the host wait for the device."""
-    tensor = torch.as_tensor(array)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    """Send an array to a device as a tensor. The host does not wait for a CUDA device.
+
+    Only pinned memory is safe to copy in the background: other memory may be freed meanwhile.
+    """
+    tensor, pinned = torch.as_tensor(array), device.type == "cuda"
+    return (tensor.pin_memory() if pinned else tensor).to(device, non_blocking=pinned)
 
 # %% ../../nbs/data/loader.ipynb #9b730d09
 class Decoded(NamedTuple):
@@ -99,7 +102,7 @@ def _threads(device: torch.device) -> int | None:
     sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return None if device.type == "cpu" else max(1, joblib.cpu_count() // sharing)
 
-# %% ../../nbs/data/loader.ipynb #d91ea2be
+# %% ../../nbs/data/loader.ipynb #55ef0fc8
 class Draw(NamedTuple):
     """The images of one training step, and the random generator that augments them."""
 
@@ -143,6 +146,9 @@ class Batches:
 
     def load(self, steps: range, device: torch.device) -> Iterator[Batch]:
         """Yield the augmented batch of each step, prefetching if `device` is an accelerator."""
+        if device.type == "mps":  # only one thread may touch it, so the CPU augments
+            on_host = _ahead(self.load(steps, torch.device("cpu")))
+            return (Batch(*(sent(part, device) for part in batch)) for batch in on_host)
         made = (self.augmenter(self[step], device) for step in steps)
         return made if device.type == "cpu" else _ahead(made)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEST_IMAGES', 'count_runs', 'Cost', 'dry_run']
 
-# %% ../../nbs/experiments/estimate.ipynb #dff68a5f
+# %% ../../nbs/experiments/estimate.ipynb #9a86dea5
 import time
 from collections.abc import Sequence
 from functools import cache
@@ -16,24 +16,28 @@ import pandas as pd
 import timm
 import torch
 
+from .compared import grid_of, method_named
 from .jobs import Job
 from .parameters import as_settings
 from .presets import Preset, get_preset
 from .records import Variant
-from ..methods.full_network import METHODS
+from ..methods.full_network import FullNetwork
 from ..models.state import TASKS
 from ..networks import hardware
 from ..networks.backbones import Backbone, create
 from ..networks.network import Spec
 from ..prior import GaussianPrior
 from ..sgmcmc import SGHMC
-from ..training.search import LOW_RANK_RATIOS
+from ..training.search import LOW_RANK_RATIOS, SOURCE_WEIGHTS
 from ..training.settings import SINGLE_RUN, Recipe
 
-# %% ../../nbs/experiments/estimate.ipynb #e471da08
+# %% ../../nbs/experiments/estimate.ipynb #1d692c7b
 def _chains(variant: Variant, preset: Preset, searches: bool) -> set[tuple[object, ...]]:
     """Name each training run that a variant needs. Runs that variants share get the same name."""
-    method, recipe = METHODS[variant.method], preset.recipe
+    method, recipe = method_named(variant.method), preset.recipe
+    if not isinstance(method, FullNetwork):  # a guess: each of its runs is as long as the others'
+        trials = sum(map(len, grid_of(method).values())) * searches
+        return {(variant.method, i) for i in range(1 + trials)}
     if not method.trains:
         return set()
     way = "fixed" if variant.variance else variant.rescaling or preset.scale
@@ -46,6 +50,8 @@ def _chains(variant: Variant, preset: Preset, searches: bool) -> set[tuple[objec
     runs = grid("lr", len(recipe.lr))
     if method.prior is None:
         runs |= grid("decay", len(recipe.weight_decay), shared=len(recipe.lr) > 1)
+    elif method.prior == "kfac":
+        runs |= grid(prior, len(SOURCE_WEIGHTS))
     elif way in ("auto", *SINGLE_RUN):
         runs.add((point, "tuned"))
         if not method.samples:
@@ -95,7 +101,7 @@ def _trial(architecture: str, task: str, size: int, batch: int, device: str) -> 
     seconds = min(times) * batch / count * (size / side) ** 2
     return Cost(seconds, sum(weight.nbytes for weight in net.parameters()))
 
-# %% ../../nbs/experiments/estimate.ipynb #c3dec618
+# %% ../../nbs/experiments/estimate.ipynb #1d3591d1
 TEST_IMAGES = {"cifar10": 10_000, "cifar100": 10_000, "flowers": 6149, "pets": 3669}
 TEST_IMAGES |= {"voc": 1449, "cityscapes": 1800}  # for Cityscapes, in crops of the same area
 
@@ -111,9 +117,11 @@ def _cost(job: Job) -> dict[str, object]:
     )
     searches = stretch == 1 and (not preset.tuned_once or job.seed == preset.seeds[0])
     runs = count_runs(job.variants, preset, searches)
-    methods = [METHODS[variant.method] for variant in job.variants]
+    methods = [method_named(variant.method) for variant in job.variants]
     samples = sum(
         (recipe.chains if m.many_chains else 1) * (recipe.samples if m.samples else 1)
+        if isinstance(m, FullNetwork)
+        else 1
         for m in methods
     )
     finals = count_runs(job.variants, preset, searches=False)

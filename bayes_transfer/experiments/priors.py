@@ -5,36 +5,53 @@
 # %% auto #0
 __all__ = ['open_source', 'Priors']
 
-# %% ../../nbs/experiments/priors.ipynb #4b553b13
+# %% ../../nbs/experiments/priors.ipynb #57cac70c
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ..bayes.updates import LearnedPrior
 from ..data import named
 from ..data.dataset import ImageDataset
+from .compared import prior_kind
 from .records import Variant
-from ..methods.full_network import METHODS
 from ..networks.backbones import Backbone
 from ..prior import GaussianPrior
 from ..source.learn import SourceRecipe, SourceRun
 from ..utils import files
 from ..utils.progress import log
 
-# %% ../../nbs/experiments/priors.ipynb #83a3a0f4
-def open_source(source: str | None, test: ImageDataset) -> ImageDataset | None:
-    """Open the source images, or else the data root's ImageNet, or return None if it is absent.
+# %% ../../nbs/experiments/priors.ipynb #5dcc961d
+def _usual_source(imagenette: int | None) -> ImageDataset | None:
+    if (imagenet := files.data_root() / "imagenet" / "train").is_dir():
+        return replace(named.open_images(imagenet), name="imagenet")
+    if imagenette is None:
+        return None
+    log.info(
+        f"There is no ImageNet in {imagenet}, so the source is Imagenette, ten of its classes."
+    )
+    try:
+        return named.imagenette("train", imagenette)
+    except OSError as error:
+        log.warning(f"{error} The task's own training images stand in for a source instead.")
+        return None
 
-    A given source that holds test images is refused.
+
+def open_source(
+    source: str | None, test: ImageDataset, imagenette: int | None = None
+) -> ImageDataset | None:
+    """Open the given source images, or else ImageNet, or else Imagenette at this size.
+
+    It returns None if there are none. A given source that holds test images is refused.
     """
-    imagenet = files.data_root() / "imagenet" / "train"
     if source is None:
-        return replace(named.open_images(imagenet), name="imagenet") if imagenet.is_dir() else None
+        return _usual_source(imagenette)
     images = named.open_images(source, "train")
     tested = {Path(name).resolve() for name in test.names if Path(name).is_file()}
     if tested and any(Path(name).resolve() in tested for name in images.names):
         raise ValueError(f"The source {source} holds test images. Give a folder without them.")
     return images
 
-# %% ../../nbs/experiments/priors.ipynb #7359d094
+# %% ../../nbs/experiments/priors.ipynb #10a78f80
 @dataclass
 class Priors:
     """The priors of a study's methods: given, isotropic, or learned once and cached on disk."""
@@ -47,10 +64,10 @@ class Priors:
     device: str
     checkpoint_every: float
     needs_source: bool
-    _last: dict[str | None, GaussianPrior] = field(default_factory=dict)  # only one: priors are big
+    _last: dict[str | None, LearnedPrior] = field(default_factory=dict)  # only one: priors are big
 
     def source_run(self, variant: Variant, train: ImageDataset) -> SourceRun:
-        """Describe the source run that learns a variant's SWAG or Laplace prior.
+        """Describe the source run that learns a variant's SWAG, Laplace or Kronecker prior.
 
         With no source images it runs on `train` without its labels, if the preset allows that.
         """
@@ -60,35 +77,38 @@ class Priors:
                 f"{files.data_root() / 'imagenet' / 'train'}. Put its class folders there, or give "
                 "other source images (-p source FOLDER), or for SWAG a prior (-p prior PATH)."
             )
-        swag = METHODS[variant.method].prior == "learned"
-        how = ("swag", variant.objective or self.objective) if swag else ("laplace", "supervised")
+        kind = str(prior_kind(variant.method))
+        how = (
+            ("swag", variant.objective or self.objective)
+            if kind == "learned"
+            else (kind, "supervised")
+        )
         recipe = self.recipe if variant.rank is None else replace(self.recipe, rank=10)
         recipe = recipe.gentler() if variant.objective == "simclr" != self.objective else recipe
         return SourceRun(self.backbone, self.source or train.unlabelled(), *how, recipe)
 
     def _given(self, variant: Variant) -> GaussianPrior | None:
-        fits = METHODS[variant.method].prior == "learned" and variant.objective != "simclr"
+        fits = prior_kind(variant.method) == "learned" and variant.objective != "simclr"
         return self.given if fits else None
 
     def key(self, variant: Variant, train: ImageDataset) -> str | None:
         """Name a variant's prior without learning it. It is None for plain weight decay."""
-        if (kind := METHODS[variant.method].prior) in (None, "isotropic"):
+        if (kind := prior_kind(variant.method)) in (None, "isotropic"):
             return kind
         given = self._given(variant)
         return given.fingerprint if given else self.source_run(variant, train).key
 
-    def _make(self, key: str, variant: Variant, train: ImageDataset) -> GaussianPrior:
+    def _make(self, key: str, variant: Variant, train: ImageDataset) -> LearnedPrior:
         if key == "isotropic":
             return GaussianPrior.isotropic(self.backbone.module)
         if self.source is None:
             log.info("There are no source images, so the prior comes from the task's own.")
         path = files.cache_root() / "priors" / f"{key}.safetensors"
         prior = self.source_run(variant, train).learn(self.device, path, self.checkpoint_every)
-        assert isinstance(prior, GaussianPrior)  # no variant asks for Kronecker factors
         log.info(repr(prior))
         return prior
 
-    def get(self, variant: Variant, train: ImageDataset) -> GaussianPrior | None:
+    def get(self, variant: Variant, train: ImageDataset) -> LearnedPrior | None:
         """Return a variant's prior, learning it if it is not cached, or None for weight decay."""
         if (key := self.key(variant, train)) is None or self._given(variant):
             return self._given(variant)

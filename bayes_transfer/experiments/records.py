@@ -13,10 +13,10 @@ from typing import Any
 
 import pandas as pd
 
-# %% ../../nbs/experiments/records.ipynb #c6bd61b9
+# %% ../../nbs/experiments/records.ipynb #87c7bb88
 @dataclass(frozen=True)
 class Variant:
-    """A method of the paper, and what a sweep changes about its prior. None keeps the study's."""
+    """A method's name, and what a sweep changes about its prior. None keeps the study's."""
 
     method: str
     objective: str | None = None
@@ -46,10 +46,11 @@ class Run:
             | {key: value for key, value in record["variant"].items() if value is not None}
             | {"backbone": record["backbone"]["name"], "seconds": record["seconds"]}
             | {"test_images": record["test_data"]["images"], "run": record["key"]}
-            | ({"moved": record["moved"]} if "moved" in record else {})
+            | {key: record[key] for key in ("moved", "source_kept", "source_kl") if key in record}
+            | ({"source_images": record["source"]} if "source" in record else {})
         )
 
-# %% ../../nbs/experiments/records.ipynb #3b1a1e78
+# %% ../../nbs/experiments/records.ipynb #acd4767b
 def table(runs: Iterable[Run]) -> pd.DataFrame:
     """Gather runs in a table, with one row for each."""
     return pd.DataFrame([run.row for run in runs])
@@ -59,7 +60,7 @@ def summary(
     results: pd.DataFrame, metrics: list[str], by: tuple[str, ...] = ("n", "method")
 ) -> str:
     """Format the metrics' means over seeds as text, with standard errors if there are several."""
-    groups = results.groupby(list(by), sort=False)[metrics]
+    groups = results.groupby(list(by), sort=False)[[name for name in metrics if name in results]]
     text = groups.mean().map("{:.3f}".format)
     if results.seed.nunique() > 1:
         text += groups.sem().map(" ± {:.3f}".format)

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['METHODS', 'FullNetwork', 'methods_for']
 
-# %% ../../nbs/methods/full_network.ipynb #88cb1dc9
+# %% ../../nbs/methods/full_network.ipynb #9b606139
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..bayes.calibration import Calibration
+from ..bayes.updates import LearnedPrior
 from .posterior import FitDetails, Posterior
 from .problem import Problem
 from .records import Chosen
 from .task import Task
 from ..networks.hardware import check_room
 from ..prior import GaussianPrior
-from ..training.search import Choice
+from ..training.search import SOURCE_WEIGHTS, Choice
 from ..training.settings import SINGLE_RUN, Recipe, Scale
 from ..utils.progress import begin_stage, log
 
-# %% ../../nbs/methods/full_network.ipynb #4f9d41f4
-def _described(choice: Choice, unscaled: GaussianPrior | None) -> Chosen:
+# %% ../../nbs/methods/full_network.ipynb #044dfb4c
+def _described(choice: Choice, unscaled: LearnedPrior | None) -> Chosen:
     """Return the record's entries for the result of a hyperparameter search."""
     best = choice.hyperparameters
     chosen = Chosen(lr=best.lr, weight_decay=best.weight_decay, inference=best.inference)
@@ -30,6 +31,8 @@ def _described(choice: Choice, unscaled: GaussianPrior | None) -> Chosen:
         return chosen
     chosen["scale"] = best.prior.mean_variance / unscaled.mean_variance
     chosen["mean_variance"] = best.prior.mean_variance
+    if not (isinstance(best.prior, GaussianPrior) and isinstance(unscaled, GaussianPrior)):
+        return chosen
     blocks = best.prior.blocks.items()
     layers = {k: block.variance_scale / unscaled.blocks[k].variance_scale for k, block in blocks}
     if max(layers.values()) > 1.001 * min(layers.values()):
@@ -44,7 +47,7 @@ def _in_words(chosen: Chosen) -> str:
         strength = f"{scale:.3g} times the prior's covariance (a mean variance of {variance:.3g})"
     return f"  Using a learning rate of {chosen['lr']:.3g} and {strength}"
 
-# %% ../../nbs/methods/full_network.ipynb #da5ff2f0
+# %% ../../nbs/methods/full_network.ipynb #b6ab88d5
 @dataclass(frozen=True)
 class FullNetwork:
     """A method of Shwartz-Ziv et al. (NeurIPS 2022): MAP or SG-MCMC over all a network's weights.
@@ -54,7 +57,7 @@ class FullNetwork:
     zero-mean isotropic Gaussian.
     """
 
-    prior: str | None  # its kind: "isotropic", "learned" or "laplace"
+    prior: str | None  # its kind: "isotropic", "learned" (by SWAG), "laplace" or "kfac"
     samples: bool = False
     many_chains: bool = False
     trains: bool = True
@@ -67,12 +70,12 @@ class FullNetwork:
     def _ingredients(self) -> dict[str, Any]:
         return {k: v for k, v in asdict(self).items() if k not in ("scale", "sampler")}
 
-    def _prior(self, problem: Problem, given: GaussianPrior | None) -> GaussianPrior | None:
+    def _prior(self, problem: Problem, given: LearnedPrior | None) -> LearnedPrior | None:
         if given is None and self.prior == "isotropic":
             return GaussianPrior.isotropic(problem.pretrained.module)
         return given
 
-    def key(self, problem: Problem, prior: GaussianPrior | None) -> str:
+    def key(self, problem: Problem, prior: LearnedPrior | None) -> str:
         """Return a digest of all that decides the result, to find a finished fit again by."""
         backbone = problem.pretrained.behaviour(problem.recipe.image_size)
         how = problem.recipe.identity, list(self._ingredients.values()), self.scale, self.sampler
@@ -81,6 +84,8 @@ class FullNetwork:
     def _count_runs(self, recipe: Recipe) -> int:
         """Count the training runs, assuming that no search goes past the edge of its grid."""
         strengths = recipe.weight_decay if self.prior is None else self.scale
+        if self.prior == "kfac" and isinstance(strengths, str):
+            strengths = SOURCE_WEIGHTS
         learned = strengths in ("auto", *SINGLE_RUN)
         grids = [
             recipe.lr,
@@ -90,7 +95,7 @@ class FullNetwork:
         finals = (recipe.chains if self.many_chains else 1) + (learned and self.samples)
         return sum(len(grid) for grid in grids if len(grid) > 1) + finals
 
-    def _train(self, problem: Problem, prior: GaussianPrior | None) -> tuple[Posterior, Chosen]:
+    def _train(self, problem: Problem, prior: LearnedPrior | None) -> tuple[Posterior, Chosen]:
         search, recipe = problem.search, problem.trainer.recipe
         count = recipe.chains if self.many_chains else 1
         copies = count * (recipe.samples if self.samples else 1)
@@ -109,7 +114,7 @@ class FullNetwork:
         calibration = Calibration(chosen.get("softmax_temperature", 1.0))
         return problem.trainer.posterior(samples).calibrated(calibration), chosen
 
-    def fit(self, problem: Problem, prior: GaussianPrior | None = None) -> Posterior:
+    def fit(self, problem: Problem, prior: LearnedPrior | None = None) -> Posterior:
         """Search the hyperparameters on a validation split, and then train on all the images."""
         if problem.optional and not self.trains:
             problem = replace(problem, optional=())  # the probe sees no flipped image
@@ -137,7 +142,7 @@ class FullNetwork:
         )
         return posterior.described(details)
 
-# %% ../../nbs/methods/full_network.ipynb #538d5661
+# %% ../../nbs/methods/full_network.ipynb #679079ed
 METHODS = {
     "probe": FullNetwork(None, trains=False),
     "sgd_init": FullNetwork(None),
@@ -151,6 +156,8 @@ METHODS = {
     # Two controls for bnn_learned: what is left of its gain without anything Bayesian?
     "cycles_learned": FullNetwork("learned", samples=True, many_chains=True, noisy=False),
     "tempered_learned": FullNetwork("learned", tempered=True),
+    # Not in the paper: MAP under a Kronecker-factored prior.
+    "sgd_kfac": FullNetwork("kfac"),
 }
 
 

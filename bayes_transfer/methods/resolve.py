@@ -106,7 +106,7 @@ def _with_keywords(method: FineTune, arguments: Arguments) -> FineTune:
         changes[name] = float(np.ravel(given[name])[0])
     return replace(method, **changes) if changes else method
 
-# %% ../../nbs/methods/resolve.ipynb #6a33f829
+# %% ../../nbs/methods/resolve.ipynb #17b2fb3f
 def _named(names: Iterable[str]) -> str:
     return listing(f"{name}=" for name in names)
 
@@ -136,12 +136,17 @@ def _check_full_network(method: FullNetwork, arguments: Arguments) -> None:
             f"The paper's methods and samplers are for classes and masks, not {task.name}. Leave "
             f"out {_named(asked)}, or pass method='finetune'."
         )
-    if not isinstance(prior, GaussianPrior | None):
+    if method.prior == "kfac":
+        if not isinstance(prior, KroneckerPrior):
+            raise ValueError(f"Method {name!r} needs prior=learn_prior(..., method='kfac').")
+        if isinstance(method.scale, str) and method.scale not in ("auto", "grid"):
+            raise ValueError(f"Method {name!r} takes numbers for scale=, or searches a grid.")
+    elif not isinstance(prior, GaussianPrior | None):
         raise ValueError(
             "The paper's methods need a GaussianPrior. For another, pass method='finetune', or "
             "use bt.transfer."
         )
-    if (method.prior in ("learned", "laplace")) != (prior is not None):
+    if (method.prior in ("learned", "laplace", "kfac")) != (prior is not None):
         advice = (
             "takes no prior. Leave prior= out"
             if prior

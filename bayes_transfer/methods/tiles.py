@@ -24,7 +24,7 @@ from ..networks.hardware import Hardware
 from ..networks.pixels import FeatureMaps, PixelNet, at, mesh
 from ..utils.progress import track
 
-# %% ../../nbs/methods/tiles.ipynb #d4c418fd
+# %% ../../nbs/methods/tiles.ipynb #7333cf10
 TILE, MARGIN = 640, 64
 
 
@@ -53,7 +53,8 @@ def tile_probs(posterior: Posterior, pictures: Sequence[Picture]) -> Iterator[tu
         pixels = np.asarray(picture.open())
         for tile in tiles_of(number, *pixels.shape[:2]):
             rows, columns = (slice(max(s.start - MARGIN, 0), s.stop + MARGIN) for s in tile.place)
-            probs = posterior.on_host(as_tensor([pixels[rows, columns]])).probs
+            with posterior.hardware.changing_shapes():
+                probs = posterior.on_host(as_tensor([pixels[rows, columns]])).probs
             yield tile, probs[0, :, tile.core[0], tile.core[1]]
 
 # %% ../../nbs/methods/tiles.ipynb #39ecfb0d

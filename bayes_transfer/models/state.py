@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'ModelState', 'fitted_state', 'next_steps', 'training_picture', 'some_training_pictures']
 
-# %% ../../nbs/models/state.ipynb #593e798a
+# %% ../../nbs/models/state.ipynb #a9e14138
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from itertools import islice
@@ -36,7 +36,7 @@ from ..tasks.numbers import NUMBERS
 from ..tasks.tags import TAGS
 from ..training.settings import Recipe
 from ..utils.progress import Stopwatch
-from ..utils.random import generator
+from ..utils.random import generator, seeded
 
 # %% ../../nbs/models/state.ipynb #8f827d86
 TASKS = {task.name: task for task in (CLASSES, MASKS, TAGS, NUMBERS)}
@@ -62,7 +62,7 @@ class ModelState(NamedTuple):
         integers = self.record["data"].get("integers") and are_integers(self.classes)
         return list(map(int, self.classes)) if integers else self.classes
 
-# %% ../../nbs/models/state.ipynb #726ffdee
+# %% ../../nbs/models/state.ipynb #e053edb7
 def _shapes(net: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in net.state_dict().items()}
 
@@ -96,7 +96,8 @@ def _completed(posterior: Any, method: Method, problem: Problem, prior: Any) -> 
 def fitted_state(method: Method, problem: Problem, prior: Prior | HeadPrior | None) -> ModelState:
     """Run a method on a problem, and gather all that the model will hold."""
     watch, images = Stopwatch(), problem.images
-    posterior = _completed(method.fit(problem, prior), method, problem, prior)
+    with seeded(problem.seed, "method"):  # a user's own may draw from torch's generator
+        posterior = _completed(method.fit(problem, prior), method, problem, prior)
     details = posterior.details
     assert details is not None
     record = Record(

@@ -44,7 +44,7 @@ from ..utils.random import seeded
 DEFAULT = "resnet18.a1_in1k"
 Found = TypeVar("Found")
 
-# %% ../../nbs/networks/backbones.ipynb #26a3457e
+# %% ../../nbs/networks/backbones.ipynb #b90410fe
 @dataclass(frozen=True, eq=False)
 class Backbone:
     """A pretrained network with its classifier set aside. Training works on copies of it."""
@@ -60,8 +60,14 @@ class Backbone:
 
     @property
     def fixed_size(self) -> int | None:
-        """The only image size that the network accepts, or None if it takes any."""
+        """The image size that the network was built for, or None if it has none."""
         config = getattr(self.module, "pretrained_cfg", {})
+        if "dinov2" in config.get("architecture", "") and getattr(
+            self.module, "dynamic_img_size", False
+        ):
+            return (
+                224  # as its authors evaluate it; timm lists the 518 px of its last training steps
+            )
         return config["input_size"][-1] if config.get("fixed_input_size") else None
 
     @cached_property
@@ -218,10 +224,9 @@ def _model_args(name: str) -> dict[str, Any]:
     size = {"img_size": list(config["input_size"][-2:])} if config.get("fixed_input_size") else {}
     return _of_the_shape(size | options)
 
-# %% ../../nbs/networks/backbones.ipynb #25a32bfb
+# %% ../../nbs/networks/backbones.ipynb #746ef1e5
 def _dinov2(pretrained: bool) -> Any:
     net: Any = create(dinov2.ARCHITECTURE)
-    net.pretrained_cfg["input_size"] = (3, 224, 224)  # as its authors evaluate it
     if pretrained:
         with _fetching(dinov2.NAME):
             net.load_state_dict(dinov2.weights())

@@ -5,11 +5,18 @@
 # %% auto #0
 __all__ = ['Hardware', 'choose', 'check_room', 'free_memory']
 
-# %% ../../nbs/networks/hardware.ipynb #004000bf
+# %% ../../nbs/networks/hardware.ipynb #81a5fe25
+import os
 import platform
-from collections.abc import Iterable
+import shutil
+import subprocess
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -18,7 +25,7 @@ from torch import Tensor, nn
 from . import convolution
 from ..utils.distributed import ALONE, Ranks
 
-# %% ../../nbs/networks/hardware.ipynb #d1a021e6
+# %% ../../nbs/networks/hardware.ipynb #c88b3db4
 @dataclass(frozen=True)
 class Hardware:
     """Where a network runs: the device, whether it uses bfloat16, and the distributed ranks."""
@@ -41,6 +48,31 @@ class Hardware:
         """Return a context that computes in bfloat16, if this hardware uses it."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
+    @contextmanager
+    def changing_shapes(self) -> Iterator[None]:
+        """Return a context for inputs whose shape differs from one call to the next.
+
+        cuDNN makes a plan for each convolution at each new shape, which takes longer than one
+        image's convolution does. So it is switched off, in favour of torch's own kernels.
+        """
+        before = torch.backends.cudnn.enabled
+        torch.backends.cudnn.enabled = before and self.device.type == "cpu"
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.enabled = before
+
+    @property
+    def precision(self) -> str:
+        """The name of the number format that convolutions and matrix products compute in."""
+        if self.bfloat16:
+            return "bfloat16"
+        return (
+            "TF32"
+            if _has_bfloat16(self.device) and self.device.type == "cuda" and _allows_tf32()
+            else "float32"
+        )
+
     def describe(self) -> str:
         """Name the device and the precision, for a run's record."""
         name = (
@@ -48,15 +80,50 @@ class Hardware:
             if self.device.type == "cuda"
             else platform.machine()
         )
-        return f"{self.device.type} ({name}), {'bfloat16' if self.bfloat16 else 'float32'}"
+        return f"{self.device.type} ({name}), {self.precision}"
 
-# %% ../../nbs/networks/hardware.ipynb #0e418563
+# %% ../../nbs/networks/hardware.ipynb #3b0750bb
 def _has_bfloat16(device: torch.device) -> bool:
     """Return whether the device has native bfloat16. Emulation is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     checks = ("_is_avx512_bf16_supported", "_is_amx_tile_supported")
     return device.type == "cpu" and any(getattr(torch.cpu, name, bool)() for name in checks)
+
+
+def _allows_tf32() -> bool:
+    """Return whether torch may round float32 to TF32, as it does by default in convolutions."""
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # from torch 2.9, which may refuse to read the older switches
+        return "tf32" in (cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision)
+    return bool(cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32)
+
+
+@cache
+def _idle_gpu() -> str:
+    """Explain why torch cannot use an NVIDIA GPU that is here, or return "" if there is none."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or not (program := shutil.which("nvidia-smi")):
+        return ""
+    query = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    if answer.returncode or "," not in answer.stdout:
+        return ""
+    name, driver = answer.stdout.splitlines()[0].rsplit(",", 1)
+    built = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA"
+    return (
+        f"This machine has a GPU ({name}, driver {driver.strip()}) that torch {torch.__version__}, "
+        f"built {built}, cannot use. CUDA 13 needs driver 580 or later, and CUDA 12 needs 525. "
+        "Upgrade the driver, or install a torch that was built for it (pytorch.org)."
+    )
+
+
+def _best_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if reason := _idle_gpu():
+        warnings.warn(f"{reason} Running on the CPU; device='cpu' does so quietly.", stacklevel=1)
+    return "mps" if torch.mps.is_available() else "cpu"
 
 
 def choose(
@@ -66,15 +133,13 @@ def choose(
 
     With `mixed_precision`, it uses bfloat16 where the device has it natively.
     """
-    if device == "auto":
-        device = (
-            "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
-        )
+    device = _best_device() if device == "auto" else device
     try:
-        chosen = torch.empty(0, device=device).device
+        chosen = torch.ones(1, device=device).device  # it runs a kernel, which an old GPU may lack
     except (RuntimeError, AssertionError, ImportError) as error:
+        reason = _idle_gpu() if str(device).startswith("cuda") else ""
         raise ValueError(
-            f"Device {device!r} is not available ({error}). Use 'auto' or 'cpu'."
+            f"Device {device!r} is not available ({error}). " + (reason or "Use 'auto' or 'cpu'.")
         ) from None
     return Hardware(chosen, mixed_precision and _has_bfloat16(chosen), ranks)
 

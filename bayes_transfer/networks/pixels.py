@@ -72,7 +72,7 @@ def mesh(xs: Tensor, ys: Tensor) -> Tensor:
     """Return every point (x, y) of the grid with these coordinates, row by row."""
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), 2).flatten(0, 1)
 
-# %% ../../nbs/networks/pixels.ipynb #cf6b540b
+# %% ../../nbs/networks/pixels.ipynb #8cba7b99
 class Window(NamedTuple):
     """The fine network's feature maps for a rectangular part of an image."""
 
@@ -120,7 +120,7 @@ class PixelExtractor(Network):
     def feature_maps(self, image: Image.Image, hardware: Hardware) -> FeatureMaps:
         """Resize an image for both networks, and compute its coarse feature maps."""
         coarse = resized(image, self.sizes[0], self.multiple).to(hardware.device)
-        with hardware.autocast():
+        with hardware.autocast(), hardware.changing_shapes():
             return self.maps_of(coarse, resized(image, self.sizes[1], 8))
 
     def fine_maps(self, pixels: Tensor) -> list[Tensor]:
@@ -138,7 +138,7 @@ class PixelExtractor(Network):
         corner = ((points.amin(0) * extent - MARGIN) // 8 * 8).clamp_min(0)
         end = torch.minimum((points.amax(0) * extent + MARGIN) // 8 * 8 + 8, extent)
         (left, top), (right, bottom) = corner.long().tolist(), end.long().tolist()
-        with hardware.autocast():
+        with hardware.autocast(), hardware.changing_shapes():
             maps = self.fine_maps(
                 image_maps.pixels[:, :, top:bottom, left:right].to(hardware.device)
             )

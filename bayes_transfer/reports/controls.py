@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['tuning', 'scores', 'table']
 
-# %% ../../nbs/reports/controls.ipynb #9128fa76
+# %% ../../nbs/reports/controls.ipynb #da6a55e9
+import math
 from pathlib import Path
 
 import pandas as pd
@@ -13,7 +14,7 @@ import pandas as pd
 from .claims import paired
 from ..utils.files import read_record
 
-# %% ../../nbs/reports/controls.ipynb #b6609da3
+# %% ../../nbs/reports/controls.ipynb #699b98f1
 def tuning(results: pd.DataFrame, records: Path) -> pd.DataFrame:
     """Tabulate the first seed's hyperparameter searches, and whether each best is inside its grid.
 
@@ -36,18 +37,25 @@ def tuning(results: pd.DataFrame, records: Path) -> pd.DataFrame:
 
 
 def scores(results: pd.DataFrame) -> pd.DataFrame:
-    """Tabulate error, NLL, ECE and how far the weights moved, as means ± s.e. over seeds."""
-    results = results.assign(moved=100 * results.moved)
+    """Tabulate the scores and the weights' and source's changes, as means ± s.e. over seeds."""
+    results = results.assign(
+        moved=100 * results.moved, kept=100 * results.get("source_kept", math.nan)
+    )
     groups = results.groupby(["dataset", "n", "method"], sort=False)
     forms = {"error_percent": "{:.1f}", "nll": "{:.3f}", "ece": "{:.3f}", "moved": "{:.2f}"}
     cells = {
         k: groups[k].mean().map(form.format) + " ± " + groups[k].sem().map(form.format)
-        for k, form in forms.items()
+        for k, form in (forms | {"kept": "{:.1f}"}).items()
     }
-    names = ["error (%)", "NLL", "ECE", "weights moved (%)"]
-    return pd.DataFrame(cells).set_axis(names, axis=1).reset_index()
+    names = ["error (%)", "NLL", "ECE", "weights moved (%)", "source kept (%)"]
+    return (
+        pd.DataFrame(cells)
+        .replace("nan| ± nan", "", regex=True)
+        .set_axis(names, axis=1)
+        .reset_index()
+    )
 
-# %% ../../nbs/reports/controls.ipynb #69c18019
+
 def _row(control: str, results: pd.DataFrame, first: str, second: str) -> dict[str, str]:
     error, nll = (paired(results, first, second, metric) for metric in ("error", "nll"))
     spread = (f" ± {100 * error.sem:.1f}", f" ± {nll.sem:.3f}") if error.pairs > 1 else ("", "")

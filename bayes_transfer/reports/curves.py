@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['COLOURS', 'by_size', 'rank_and_scale', 'directions_and_kinds', 'reliability']
 
-# %% ../../nbs/reports/curves.ipynb #492e1ab9
+# %% ../../nbs/reports/curves.ipynb #bf40c2fe
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,13 @@ from matplotlib.lines import Line2D
 
 from ..methods.full_network import METHODS
 from . import figures
+from .tables import in_order
 from ..utils.files import read_record
 from ..utils.plots import NotebookFigure, panels
 
-# %% ../../nbs/reports/curves.ipynb #75a532ec
-COLOURS = dict(zip(METHODS, [*colormaps["tab10"](range(10)), "black"], strict=True))
+# %% ../../nbs/reports/curves.ipynb #27f9cace
+COLOURS: dict[str, Any] = defaultdict(cycle(["deeppink", "teal", "tan", "navy"]).__next__)
+COLOURS |= zip(METHODS, [*colormaps["tab10"](range(10)), "black", "gold"], strict=True)
 
 
 def _points(axis: Any, x: Any, rows: pd.DataFrame, fmt: str) -> None:
@@ -39,7 +43,7 @@ def _lines(axis: Any, rows: pd.DataFrame) -> None:
 
 
 def _side_by_side(axis: Any, rows: pd.DataFrame) -> None:
-    sizes, methods = sorted(rows.n.unique()), [m for m in METHODS if m in set(rows.method)]
+    sizes, methods = sorted(rows.n.unique()), in_order(rows.method)
     for i, method in enumerate(methods):
         own, offset = rows[rows.method == method], 0.8 * (i + 0.5) / len(methods) - 0.4
         _points(axis, own.n.map(sizes.index) + offset, own, "o")
@@ -51,7 +55,7 @@ def _side_by_side(axis: Any, rows: pd.DataFrame) -> None:
     axis.set_xticks(range(len(sizes)), map(str, sizes))
     axis.set_xlim(-0.5, len(sizes) - 0.5)
 
-# %% ../../nbs/reports/curves.ipynb #e8049b8c
+# %% ../../nbs/reports/curves.ipynb #9ebb2fa9
 def _panel(axis: Any, rows: pd.DataFrame) -> None:
     (_lines if rows.n.nunique() > 2 else _side_by_side)(axis, rows)
     noise = rows.noise.mean() if "noise" in rows else np.nan
@@ -82,7 +86,7 @@ def by_size(sources: Sequence[pd.DataFrame], label: str) -> Figure:
             _panel(axis, some)
             axis.set(xlabel="training images", ylabel=label)
             legend |= dict(zip(*axis.get_legend_handles_labels()[::-1], strict=True))
-    names = [name for name in (*METHODS, figures.BAND_LABEL) if name in legend]
+    names = sorted(in_order(legend), key=lambda name: name == figures.BAND_LABEL)
     figure.legend(
         [legend[name] for name in names],
         names,

@@ -22,13 +22,14 @@ from ..uncertainty import Array, RiskCoverage
 from ..utils.files import atomic
 from ..utils.plots import panels
 
-# %% ../../nbs/reports/figures.ipynb #50e4f2c4
+# %% ../../nbs/reports/figures.ipynb #fb14395b
 LABELS = {
     "error": "error",
     "mean_class_error": "mean per-class error",
     "nll": "NLL",
     "ece": "ECE",
     "miou": "mIoU",
+    "source_kept": "source kept",
     "n": "training images",
     "variance": "the prior's mean variance",
     "pixel_accuracy": "pixel accuracy",
@@ -71,7 +72,7 @@ def count_ticks(axis: Any, counts: Any) -> None:
         axis.set_xticks(counts, [f"{count:.0f}" for count in counts])
     axis.minorticks_off()
 
-# %% ../../nbs/reports/figures.ipynb #14483dfe
+# %% ../../nbs/reports/figures.ipynb #c4d19b40
 def bars(axis: Any, results: pd.DataFrame, metric: str, by: str) -> None:
     """Draw a bar of the mean metric for each value of `by`, with standard errors over seeds."""
     sns.barplot(results, x=metric, y=by, hue=by, errorbar="se", palette="pastel", ax=axis)
@@ -85,9 +86,9 @@ def by_method(results: pd.DataFrame, metrics: Sequence[str], title: str) -> Figu
     rows = results[results.n == results.n.max()]
     for axis, metric in zip(axes, metrics, strict=True):
         bars(axis, rows, metric, "method")
-        axis.set(xlabel=f"test {LABELS[metric]}", ylabel="")
+        axis.set(xlabel=LABELS[metric], ylabel="")
         axis.tick_params(labelleft=axis is axes[0])
-    figure.suptitle(f"{title}, n = {results.n.max()}", parse_math=False)
+    figure.suptitle(f"{title}, n = {results.n.max()}, on held-out images", parse_math=False)
     return figure
 
 # %% ../../nbs/reports/figures.ipynb #39991d3e

@@ -155,7 +155,7 @@ class Items(Recorded):
         compared = self._controlled()
         return controls.table(compared, self.rows("doubled"), pd.read_csv(self.out / "planted.csv"))
 
-# %% ../../nbs/reports/paper.ipynb #8122e9b7
+# %% ../../nbs/reports/paper.ipynb #87e2d4b8
 class Paper(Items):
     """All the figures and tables of Shwartz-Ziv et al. (2022), drawn from recorded results."""
 
@@ -171,7 +171,7 @@ class Paper(Items):
                 "Paired differences ± a standard error",
                 lambda: claims.table(self._compared()),
             ),
-            "scores": (f"Test scores. {spread}", lambda: controls.scores(self._controlled())),
+            "scores": (f"Test scores. {spread}", lambda: controls.scores(self._main())),
             "controls": ("Controls, as paired differences ± a standard error", self._controls),
             "tuning": (
                 "Each search, under the first method that needs it",

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['CHUNK', 'Integers', 'project', 'update']
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #8dac6099
-from collections.abc import Callable, Sequence
+# %% ../../nbs/sampling/fused_cpu.ipynb #0a5f86f7
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -22,7 +22,7 @@ from torch import Tensor
 
 from . import step
 from .noise import BLOCK, STAGES, Floats, compiled, fill_stage
-from .step import Term
+from .step import Tables
 
 # %% ../../nbs/sampling/fused_cpu.ipynb #a6819f0b
 CHUNK = 64 * BLOCK
@@ -147,12 +147,11 @@ def _update(
                 m[i] = moved
                 w[i] -= lr * (old * moved + new * kick)
 
-# %% ../../nbs/sampling/fused_cpu.ipynb #f56f8aaa
-def _in_threads(kernel: Callable[..., None], terms: Sequence[Term], *arguments: Any) -> None:
-    sizes = step.sizes(terms)
-    chunks = step.chunks(sizes, CHUNK)
-    arguments = (chunks, step.address_table(terms), step.rate_table(terms), *arguments)
-    threads = min(torch.get_num_threads(), sum(sizes) // (4 * CHUNK))
+# %% ../../nbs/sampling/fused_cpu.ipynb #e325ae4e
+def _in_threads(kernel: Callable[..., None], tables: Tables, *arguments: Any) -> None:
+    chunks = step.chunks(tables.sizes, CHUNK)
+    arguments = (chunks, tables.addresses, tables.rates, *arguments)
+    threads = min(torch.get_num_threads(), sum(tables.sizes) // (4 * CHUNK))
     if threads <= 1:
         return kernel(*arguments, 0, len(chunks))
     # More tasks than threads, since chunks of small tensors are short.
@@ -161,17 +160,17 @@ def _in_threads(kernel: Callable[..., None], terms: Sequence[Term], *arguments: 
         list(pool.map(lambda first, last: kernel(*arguments, first, last), edges[:-1], edges[1:]))
 
 
-def project(terms: Sequence[Term], rank: int) -> Tensor:
+def project(tables: Tables, rank: int) -> Tensor:
     """Run a sampler step's first pass on the CPU: sum u = Fᵀ(q·(r − c·g)) over the terms."""
-    shares = np.zeros((len(step.chunks(step.sizes(terms), CHUNK)), rank))
-    _in_threads(_project, terms, shares)
+    shares = np.zeros((len(step.chunks(tables.sizes, CHUNK)), rank))
+    _in_threads(_project, tables, shares)
     return torch.from_numpy(shares.sum(0))
 
 
-def update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
+def update(tables: Tables, a: Tensor, b: Tensor, key: int) -> None:
     """Run a sampler step's second pass on the CPU: move the weights and momenta in place.
 
     `a` and `b` are the low-rank force and noise that all tensors share. `key` seeds the rest of the
     noise.
     """
-    _in_threads(_update, terms, torch.stack([a, b]).cpu().numpy(), key)
+    _in_threads(_update, tables, torch.stack([a, b]).cpu().numpy(), key)

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['BLOCK', 'kernels', 'project', 'update', 'works_on']
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #dc14a3bb
+# %% ../../nbs/sampling/fused_cuda.ipynb #85ce71cc
 import warnings
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import step
-from .step import Rates, Term
+from .step import Rates, Tables, Term, capturing
 
 # %% ../../nbs/sampling/fused_cuda.ipynb #df9e99b1
 try:
@@ -95,52 +94,66 @@ def _update(
     kick = tl.where(lookahead != 0, kick + lookahead * moved, moved)
     tl.store(weight + i, w - tl.load(rate + 5) * kick, inside)
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #c23c80ea
+# %% ../../nbs/sampling/fused_cuda.ipynb #95073ba6
 @cache
 def kernels() -> tuple[Any, Any]:
     """Return the Triton kernels of a sampler step's two passes, which compile on first use."""
     return triton.jit(_project), triton.jit(_update)
 
 
-def _upload(table: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
-    tensor = torch.as_tensor(table)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def _pinned(table: NDArray[Any], device: torch.device) -> Tensor:
+    tensor = torch.from_numpy(table)
+    return tensor.pin_memory() if device.type == "cuda" else tensor.clone()
 
 
-@lru_cache(maxsize=16)
-def _chunks(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    return _upload(step.chunks(sizes, BLOCK), device)
+def _upload(tables: Tables, name: str) -> Tensor:
+    """Return one of the tables on the device, sending it only if it has changed."""
+    table, device = getattr(tables, name), tables.device
+    if name not in tables.kept:
+        tables.kept[name] = None, None, _pinned(table, device)
+    content, sent, spare = tables.kept[name]
+    if capturing(device):
+        sent = spare.copy_(torch.from_numpy(table)).to(device, non_blocking=True)
+    elif content != table.tobytes():
+        sent = _pinned(table, device).to(device, non_blocking=True)
+    tables.kept[name] = table.tobytes(), sent, spare
+    return sent  # type: ignore[no-any-return]
 
 
-def _launch(kernel: Any, terms: Sequence[Term], rank: int, *arguments: Tensor) -> None:
-    device = terms[0].weight.device
-    chunks = _chunks(step.sizes(terms), device)
-    rows = _upload(step.address_table(terms), device), _upload(step.rate_table(terms), device)
-    with torch.cuda.device_of(terms[0].weight):
+def _chunks(tables: Tables) -> Tensor:
+    if "chunks" not in tables.kept:
+        on_host = _pinned(step.chunks(tables.sizes, BLOCK), tables.device)
+        tables.kept["chunks"] = on_host.to(tables.device, non_blocking=True)
+    return tables.kept["chunks"]  # type: ignore[no-any-return]
+
+
+def _launch(kernel: Any, tables: Tables, rank: int, *arguments: Tensor) -> None:
+    chunks, rows = _chunks(tables), [_upload(tables, name) for name in ("addresses", "rates")]
+    with torch.cuda.device_of(chunks):
         kernel[(len(chunks),)](chunks, *rows, *arguments, rank, BLOCK)
 
 
-def project(terms: Sequence[Term], rank: int) -> Tensor:
+def project(tables: Tables, rank: int) -> Tensor:
     """Run a sampler step's first pass on a GPU: sum u = Fᵀ(q·(r − c·g)) over the terms."""
-    device = terms[0].weight.device
-    shares = torch.empty(
-        len(_chunks(step.sizes(terms), device)), rank, dtype=torch.float64, device=device
-    )
-    _launch(kernels()[0], terms, rank, shares)
+    shares = torch.empty(len(_chunks(tables)), rank, dtype=torch.float64, device=tables.device)
+    _launch(kernels()[0], tables, rank, shares)
     return shares.sum(0)
 
 
-def update(terms: Sequence[Term], a: Tensor, b: Tensor, key: int) -> None:
+def update(tables: Tables, a: Tensor, b: Tensor, key: int) -> None:
     """Run a sampler step's second pass on a GPU: move the weights and momenta in place.
 
     `a` and `b` are the low-rank force and noise that all tensors share. `key` seeds the rest of the
     noise.
     """
-    device = terms[0].weight.device
+    device = tables.device
     shared = torch.cat([a, b, a.new_zeros(1)]).to(device, torch.float32)  # never empty
-    _launch(kernels()[1], terms, len(a), shared, _upload(torch.tensor([key]), device))
+    seed = torch.full((1,), key, device=device)
+    _launch(
+        kernels()[1], tables, len(a), shared, seed.random_(2**62) if capturing(device) else seed
+    )
 
-# %% ../../nbs/sampling/fused_cuda.ipynb #a5c8e1bb
+# %% ../../nbs/sampling/fused_cuda.ipynb #19556518
 def _trial(device: torch.device) -> None:
     values = torch.linspace(0.1, 1, 8 * 100, device=device).reshape(8, 100)
     (w, g, m, mean, variance), factor = values[:5], values[5:]
@@ -150,8 +163,8 @@ def _trial(device: torch.device) -> None:
     wanted = w - 0.1 * (0.9 * m + kick)
     rates = Rates(0.5, 2.0, 0.1, 0.2, 0.01, 0.1, 0.9, 0.0, 0.0)
     term = Term(w, g, m, mean, variance, factor, rates, 0)
-    torch.testing.assert_close(project([term], 3).float(), u, rtol=1e-4, atol=0)
-    update([term], u, u, 0)
+    torch.testing.assert_close(project(Tables([term]), 3).float(), u, rtol=1e-4, atol=0)
+    update(Tables([term]), u, u, 0)
     torch.testing.assert_close(w, wanted, rtol=1e-4, atol=0)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Hyperparameters', 'Chain', 'FinishedChain', 'Chains']
 
-# %% ../../nbs/training/chains.ipynb #a617e9b1
+# %% ../../nbs/training/chains.ipynb #ac575b0c
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..bayes.updates import LearnedPrior
 from ..prior import GaussianPrior
 from ..rescale import Diverged
 from ..sgmcmc import SGHMC
@@ -24,18 +25,18 @@ from ..utils.files import digest, write_tensors
 from ..utils.random import derive
 from ..utils.splits import Indices
 
-# %% ../../nbs/training/chains.ipynb #a3c6cf61
+# %% ../../nbs/training/chains.ipynb #c0e3e2ba
 @dataclass(frozen=True)
 class Hyperparameters:
     """The values that a search chooses for one training run, with its inference method."""
 
     lr: float
     weight_decay: float
-    prior: GaussianPrior | None = None
+    prior: LearnedPrior | None = None
     inference: str = "map"
     temperature: float = 0.0
 
-# %% ../../nbs/training/chains.ipynb #754283b4
+# %% ../../nbs/training/chains.ipynb #e19cda28
 class Chain:
     """One training run on some rows, by SG-MCMC or, at temperature 0, by SGD.
 
@@ -74,7 +75,7 @@ class Chain:
         """Train, and yield (step, its loss) after each step."""
         learner, trainer, ranks = self.learner, self.trainer, self.trainer.hardware.ranks
         parts = self.net, self.optimizer, self.batches, learner.loss, self.schedule, self.label
-        run = Run(*parts, trainer.frozen(self.net), trainer.recipe.compile)
+        run = Run(*parts, trainer.frozen(self.net), trainer.recipe.compile, learner.due)
         for step, loss in train(run, trainer.hardware, checkpoint or Checkpoint(), keeps=learner):
             before = self.optimizer.prior
             learner.after(step)
@@ -90,7 +91,7 @@ class FinishedChain:
     samples: list[Path]
     hyperparameters: Hyperparameters  # with the prior as its learner left it
 
-# %% ../../nbs/training/chains.ipynb #2ae53f87
+# %% ../../nbs/training/chains.ipynb #432aada3
 class Chains:
     """Runs a trainer's chains, and keeps their results in a run cache so that each runs once.
 
@@ -121,10 +122,9 @@ class Chains:
                     write_tensors(self.runs.folder / name / files[step], chain.net.state_dict())
         except Diverged as error:
             return {"diverged": str(error), "seconds": checkpoint.seconds}
-        prior = chain.optimizer.prior and chain.learner.prior
         return {
             "samples": list(files.values()),
-            "scales": prior and prior._scales,
+            "scales": chain.learner.state_dict()["scales"],
             "seconds": checkpoint.seconds,
         }
 
@@ -144,7 +144,8 @@ class Chains:
         self.spent[name] = done["seconds"]
         if "diverged" in done:
             raise Diverged(done["diverged"])
-        prior = hyperparameters.prior and hyperparameters.prior._with_scales(done["scales"])
+        if isinstance(prior := hyperparameters.prior, GaussianPrior):
+            prior = prior._with_scales(done["scales"])
         return FinishedChain(
             [self.runs.folder / name / file for file in done["samples"]],
             replace(hyperparameters, prior=prior),

@@ -28,33 +28,37 @@ from ..utils.progress import track
 from ..utils.random import seeded
 from ..utils.splits import Indices
 
-# %% ../../nbs/training/loop.ipynb #d0ebffa6
+# %% ../../nbs/training/loop.ipynb #122c3877
 BLOWN_UP = 1e3  # times the first loss (or 1): such a run is lost, though it may never reach NaN
 
 
 class _Guard:
-    """Stops a run that has diverged."""
+    """Stops a run that has diverged, at any step since it last looked."""
 
     def __init__(self, net: nn.Module, optimizer: Optimizer, hardware: Hardware) -> None:
         self.net, self.optimizer, self.limit = net, optimizer, math.inf
-        # Reading a loss makes the host wait for a GPU, so there we look only now and then.
+        # Reading a loss makes the host wait for a GPU, so the device keeps the highest until then.
         self.interval = 1 if hardware.device.type == "cpu" else 50
+        self.highest = torch.zeros((), device=hardware.device)
 
     def _weights_are_finite(self) -> bool:
         return bool(torch.stack([w.detach().sum() for w in self.net.parameters()]).isfinite().all())
 
-    def check(self, step: int, loss: Tensor, kept: bool) -> None:
+    def check(self, step: int, loss: Tensor, used: bool) -> None:
+        """`used` says that the caller is about to keep or read the weights."""
         if step == 0:
             self.limit = BLOWN_UP * max(1.0, loss.item())
-        if not kept and step % self.interval:
+        self.highest = torch.maximum(self.highest, loss.detach())  # NaN stays
+        if not used and step % self.interval:
             return
-        if not loss.item() < self.limit or (kept and not self._weights_are_finite()):
+        if not self.highest.item() < self.limit or (used and not self._weights_are_finite()):
             lr, temperature = (self.optimizer.defaults.get(key, 0) for key in ("lr", "temperature"))
             also = f", or temperature (now {temperature:g})" if temperature else ""
             raise Diverged(f"Training diverged by step {step + 1}. Lower lr (now {lr:g}){also}.")
 
     def state_dict(self) -> float:
-        return self.limit
+        """Return the limit on the loss, which no loss can meet if the run has diverged."""
+        return self.limit if self.highest.item() < self.limit else -math.inf
 
     def load_state_dict(self, limit: float) -> None:
         self.limit = limit
@@ -66,7 +70,7 @@ def _follow(schedule: Schedule, step: int, optimizer: Optimizer) -> None:
         if isinstance(optimizer, SGHMC):
             group["temperature"] = optimizer.defaults["temperature"] * schedule.noisy(step)
 
-# %% ../../nbs/training/loop.ipynb #10be2e98
+# %% ../../nbs/training/loop.ipynb #41f74792
 class BatchSource(Protocol):
     """Training batches that are a function of a key and the step, so that a run can resume."""
 
@@ -89,6 +93,7 @@ class Run(NamedTuple):
     label: str  # for progress
     frozen: FrozenBatchNorm | None = None
     compile: bool = False
+    read_after: Callable[[int], bool] | None = None  # whether the caller reads a step's weights
 
 
 def train(
@@ -116,7 +121,8 @@ def train(
                 [loss, *(w.grad for w in net.parameters() if w.grad is not None)]
             )
             run.frozen.step(optimizer) if run.frozen else optimizer.step()
-            guard.check(step, loss, kept=step in schedule.sample_steps)
+            read = run.read_after is not None and run.read_after(step)
+            guard.check(step, loss, used=read or step in schedule.sample_steps)
             yield step, loss.detach()
     net.zero_grad()
 

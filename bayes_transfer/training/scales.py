@@ -21,11 +21,12 @@ from ..sgmcmc import SGHMC
 from .loop import BatchSource, Trainer
 from ..utils.random import derive, seeded
 
-# %% ../../nbs/training/scales.ipynb #f38cc978
+# %% ../../nbs/training/scales.ipynb #b8e7f2d8
 class ScaleLearner:
     """Hooks for learning a prior's scale during a training run. This base keeps it fixed."""
 
     name = "Tuner"  # part of the names of cached chains, so it must not change
+    updates = 0  # of the scale, in a short run
     numbers: tuple[str, ...] = ()  # the attributes that a checkpoint must hold
 
     def __init__(
@@ -44,13 +45,14 @@ class ScaleLearner:
         """The network's parameters that the prior covers, by name."""
         return {name: w for _, name, w in self.optimizer.named() if name in self.prior.blocks}
 
-    def due(self, step: int, times: int) -> bool:
+    def due(self, step: int) -> bool:
         """Return whether to update the scale after `step`.
 
-        That is at `times` evenly spaced steps inside a short run, and every 500 in a long one.
+        That is at `updates` evenly spaced steps inside a short run, and every 500 in a long one.
         """
         steps = self.trainer.recipe.steps
-        return (step + 1) % min(math.ceil(steps / (times + 1)), 500) == 0 and step + 1 < steps
+        every = min(math.ceil(steps / (self.updates + 1)), 500)
+        return self.updates > 0 and (step + 1) % every == 0 and step + 1 < steps
 
     def loss(self, net: nn.Module, batch: Any) -> Tensor:
         """Compute the loss that the training loop minimises for a batch."""
@@ -64,7 +66,7 @@ class ScaleLearner:
         """Return the prior's current scales and the learner's own numbers, for a checkpoint."""
         prior, own = self.optimizer.prior, {name: getattr(self, name) for name in self.numbers}
         numbers = {k: v.item() if isinstance(v, Tensor) else v for k, v in own.items()}
-        return {"scales": prior and self.prior._scales} | numbers
+        return {"scales": prior._scales if isinstance(prior, GaussianPrior) else None} | numbers
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore the prior's scales and the learner's own numbers from a checkpoint."""
@@ -72,7 +74,7 @@ class ScaleLearner:
             self.optimizer.prior = self.prior._with_scales(state["scales"])
         vars(self).update({name: state[name] for name in self.numbers})
 
-# %% ../../nbs/training/scales.ipynb #bde0e2f5
+# %% ../../nbs/training/scales.ipynb #68f3d9bf
 class Marglik(ScaleLearner):
     """Learns the prior's scale by the Laplace marginal likelihood (Immer et al., ICML 2021).
 
@@ -81,11 +83,11 @@ class Marglik(ScaleLearner):
     """
 
     name, per_layer = "Marglik", False
-    fisher_batches = 4
+    updates, fisher_batches = 3, 4
 
     def after(self, step: int) -> None:
         """When an update is due, estimate the Fisher and rescale the prior by MacKay's rule."""
-        if not self.due(step, 3):
+        if not self.due(step):
             return
         self.net.eval()
         weights, hardware = self.weights, self.trainer.hardware
@@ -104,7 +106,7 @@ class MarglikPerLayer(Marglik):
 
     name, per_layer = "MarglikPerLayer", True
 
-# %% ../../nbs/training/scales.ipynb #1e2354c5
+# %% ../../nbs/training/scales.ipynb #8e388a2f
 class Elbo(ScaleLearner):
     """Learns the prior's scale by the data-emphasized ELBO (Harvey et al., arXiv 2502.01861).
 
@@ -112,7 +114,7 @@ class Elbo(ScaleLearner):
     scale to s = τ + rᵀΣ⁻¹r / D, where r is the D weights' offset from the prior's mean.
     """
 
-    name = "Elbo"
+    name, updates = "Elbo", 4
     first_spread = 1e-4  # σ, the root of q's mean variance
     numbers = ("tau", "scale", "velocity", "step")
 
@@ -182,7 +184,7 @@ class Elbo(ScaleLearner):
     def after(self, step: int) -> None:
         """When an update is due, set the prior's scale to the one that maximises the ELBO."""
         self.step = step + 1
-        if self.due(step, 4):
+        if self.due(step):
             with torch.no_grad():
                 self.scale = elbo_scale(self.base, self.moved, float(self.tau))
             self._hand_over()

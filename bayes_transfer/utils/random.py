@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['derive', 'generator', 'seeded']
 
-# %% ../../nbs/utils/random.ipynb #8c293d6e
+# %% ../../nbs/utils/random.ipynb #a6391c8c
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 
-# %% ../../nbs/utils/random.ipynb #c52938ad
+# %% ../../nbs/utils/random.ipynb #432e567f
 def derive(*key: object) -> int:
     """Hash a key to a 62-bit seed, which is the same on every machine."""
     text = "/".join(map(str, key)).encode()
@@ -29,7 +29,10 @@ def generator(*key: object) -> np.random.Generator:
 def seeded(*key: object) -> Iterator[None]:
     """Seed torch's global generators from the key for the block, and restore them after it."""
     gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=gpus):
+    with torch.random.fork_rng(devices=gpus, device_type="cuda"), ExitStack() as restore:
+        if torch.mps.is_available():
+            restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+            torch.mps.manual_seed(derive(*key))
         torch.default_generator.manual_seed(derive(*key))
         if gpus:
             torch.cuda.manual_seed_all(derive(*key))
