@@ -8,7 +8,7 @@ PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
 	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks \
-	bench-export bench-groups bench-against
+	bench-export bench-groups bench-against bench-labelling bench-embeddings
 
 install: .venv/notebooks.stamp
 
@@ -66,7 +66,7 @@ export: .venv/dev.stamp
 check-export: .venv/dev.stamp
 	@copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 	&& (cd "$$copy" && $(BIN)/nbdev-export) \
-	&& diff -r -x __pycache__ -x py.typed -x published bayes_transfer "$$copy/bayes_transfer" \
+	&& diff -r -x __pycache__ -x py.typed -x published -x static bayes_transfer "$$copy/bayes_transfer" \
 	|| { echo "bayes_transfer/ is not the export of nbs/. Run: make export"; exit 1; }
 
 notebooks: .venv/dev.stamp
@@ -103,6 +103,12 @@ bench-export: install
 
 bench-groups: install
 	$(BIN)/python -m benchmarks.hidden_groups $(ONLY)
+
+bench-labelling: install
+	$(BIN)/python -m benchmarks.labelling $(ONLY)
+
+bench-embeddings: install
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.embeddings
 
 bench-against: install
 	$(BIN)/python -m benchmarks.against $(or $(COMMIT),HEAD)

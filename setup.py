@@ -16,8 +16,8 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require={
         extra: settings[f"{extra}_requirements"].split()
-        for extra in ("notebooks", "formats", "export", "cluster", "bench", "dev")
+        for extra in ("notebooks", "formats", "export", "hub", "cluster", "bench", "dev")
     },
     packages=find_packages(include=["bayes_transfer*"]),
-    package_data={"bayes_transfer": ["py.typed", "published/*.csv"]},
+    package_data={"bayes_transfer": ["py.typed", "published/*.csv", "static/*"]},
 )

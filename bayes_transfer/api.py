@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AnyModel', 'MODELS', 'model_of', 'fit', 'load']
 
-# %% ../nbs/interface/api.ipynb #5ea43f1c
+# %% ../nbs/interface/api.ipynb #e2434bc0
 import copy
 import os
 from collections.abc import Iterable, Mapping
@@ -19,6 +19,7 @@ from torch import nn
 
 from .classification import Classifier
 from .data.options import ReadOptions
+from .methods.embedded import checked_for_embeddings
 from .methods.head_prior import HeadPrior
 from .methods.leaks import new_to_prior, without_leaks
 from .methods.problem import Method, Problem
@@ -26,6 +27,7 @@ from .methods.reading import DataOptions
 from .methods.resolve import Arguments, announce, checked_method, fit_key
 from .models import overwriting
 from .models.model import Model
+from .models.sharing import is_archive, model_files
 from .models.state import TASKS, ModelState, fitted_state, next_steps
 from .models.store import INDEX, holds, model_folder, read_model, write_model
 from .networks import hardware
@@ -42,7 +44,7 @@ from .utils.distributed import ALONE, join
 from .utils.files import PathLike, format_of, stamp
 from .utils.progress import Stopwatch, log, overall_progress
 
-# %% ../nbs/interface/api.ipynb #c4d06875
+# %% ../nbs/interface/api.ipynb #3002e5b4
 AnyModel = Classifier | Segmenter | Tagger | Regressor
 MODELS: dict[str, type[AnyModel]] = {m.task: m for m in (Classifier, Segmenter, Tagger, Regressor)}
 
@@ -53,7 +55,9 @@ def model_of(state: ModelState) -> AnyModel:
 
 
 def _open_prior(prior: Any) -> Prior | HeadPrior | None:
-    if isinstance(prior, str | os.PathLike) and (Path(prior).expanduser() / INDEX).is_file():
+    if isinstance(prior, str | os.PathLike) and (
+        (Path(prior).expanduser() / INDEX).is_file() or is_archive(prior)
+    ):
         prior = load(prior)
     if isinstance(prior, Model):
         return prior.prior()
@@ -161,7 +165,7 @@ class _Request:
         runs.discard()
         return state
 
-# %% ../nbs/interface/api.ipynb #cb252db5
+# %% ../nbs/interface/api.ipynb #bc0805e8
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -215,11 +219,12 @@ def fit(
         `Classifier`, a `Segmenter`, a `Tagger` or a `Regressor`.
     data: class folders, a table (CSV, Excel, JSON Lines or a DataFrame), a list of those paths, an
         `.npz`, (images, labels), a Dataset or a data set's name; for segmentation, a folder of
-        images and masks, an annotation tool's export, or a name.
+        images and masks, an annotation tool's export, or a name. (X, y), where X is an (n, d)
+        array, fits a head to those embeddings, with no backbone.
     method: by default a head on a frozen backbone, which is fine-tuned if that pays. "head" and
         "finetune" (or a `FineTune`) settle that. It may also be a method of the paper, such as
         "bnn_learned", or an object of your own with `fit(problem, prior)`.
-    backbone: a timm name, "facebook/dinov2-small", a ResNet checkpoint, a module or a
+    backbone: a timm name, a Hugging Face id, a ResNet checkpoint, a module or a
         `FeatureExtractor`; by default the prior's, or else chosen (ResNet-18, where nothing is
         chosen). `checkpoint` holds weights for a backbone of any architecture.
     prior: an earlier model or its folder, a prior, or what `load_prior` takes. A prior over a head
@@ -288,7 +293,18 @@ def fit(
     runs = _open_runs(out, checkpoint_every, distributed, device)
 
     labelled = options.read(TASKS[task], data, int(seed))
-    start = _given_backbone(backbone, checkpoint, prior)
+    start: Backbone | None
+    if labelled.images.embedded:
+        of_images = {
+            "backbone": backbone,
+            "checkpoint": checkpoint,
+            "augment": augment,
+            "channels": channels,
+        }
+        of_images |= {k: v for k, v in given.items() if k != "val_fraction"}
+        chosen, start = checked_for_embeddings(labelled.images, chosen, prior, of_images)
+    else:
+        start = _given_backbone(backbone, checkpoint, prior)
     spent = watch.lap(downloading=True)
     labelled = without_leaks(labelled)
     if isinstance(prior, Prior) and start is not None:
@@ -305,7 +321,7 @@ def fit(
         optional=tuple(name for name in ("flip", "rotate") if name not in given),
         insisted=tuple(name for name in ("flip", "rotate") if given.get(name)),
     )
-    announce(chosen, arguments, start)
+    announce(chosen, arguments, None if labelled.images.embedded else start)
 
     request = _Request(chosen, problem, prior, options)
     if out is None:
@@ -318,16 +334,26 @@ def fit(
         model._origins = overwriting.origin(folder)
     return model
 
-# %% ../nbs/interface/api.ipynb #65435a33
-def load(path: PathLike, *, device: Any = "auto", backbone: nn.Module | None = None) -> AnyModel:
-    """Open a saved model on any device. Pass `backbone` only if it was a module of your own."""
+# %% ../nbs/interface/api.ipynb #7587a1e1
+def load(
+    path: PathLike,
+    *,
+    device: Any = "auto",
+    backbone: nn.Module | None = None,
+    revision: str | None = None,
+) -> AnyModel:
+    """Open a saved model on any device, from its folder, its zip file or its id on the Hub.
+
+    Pass `backbone` only if it was a module of your own. `revision` is a commit or a tag on the Hub.
+    """
     if (folder := Path(path).expanduser()).is_file() and format_of(folder) == stamp("posterior")[
         "format"
     ]:
         raise ValueError(
             f"{path} is a posterior from transfer. Open it with load_posterior(path, net)."
         )
-    origins = overwriting.origin(folder)
-    model = model_of(read_model(folder, device, backbone))
+    with model_files(path, revision) as folder:
+        origins = overwriting.origin(folder)
+        model = model_of(read_model(folder, device, backbone))
     model._origins = origins
     return model

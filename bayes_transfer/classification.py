@@ -5,22 +5,27 @@
 # %% auto #0
 __all__ = ['Classifier']
 
-# %% ../nbs/04_classification.ipynb #6778f160
+# %% ../nbs/04_classification.ipynb #32b02600
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from . import uncertainty
+from .bayes.calibration import Calibration
 from .data.dataset import ImageDataset
 from .models import audit as auditing
 from .models.model import Model
-from .models.predictions import Predictions, predict_classes
+from .models.predictions import Outputs, Predictions, class_predictions
+from .reports.display import ImageTable
 from .utils.files import PathLike
 
-# %% ../nbs/04_classification.ipynb #1137cde0
-class Classifier(Model):
+if TYPE_CHECKING:
+    from bayes_transfer.labelling.widget import Session
+
+# %% ../nbs/04_classification.ipynb #44d09fa8
+class Classifier(Model[Predictions]):
     """A fitted image classifier, which `fit` and `load` return.
 
     The `data` of its methods is a folder, a file, a list, an array, a Dataset or a data set's name.
@@ -28,26 +33,19 @@ class Classifier(Model):
 
     task = "classification"
 
-    def predict(
-        self, data: Any, *, skip_unreadable: bool = False, false_alarms: float = 0.05
+    def _wrapped(
+        self, images: ImageDataset, found: Outputs, calibration: Calibration
     ) -> Predictions:
-        """Predict each image's class probabilities, calibrated if the model is.
-
-        false_alarms: the share of ordinary images that `unfamiliar` may flag.
-        """
-        state, images = self._state, self._as_trained(self._images(data), skip_unreadable)
-        return predict_classes(state.posterior, state.recipe, self.classes, images, false_alarms)
-
-    def _scores(self, images: ImageDataset) -> dict[str, Any]:
-        return uncertainty.scores(self.predict(images).probs, images.strata)
+        return class_predictions(self.classes, images, found, calibration)
 
     def evaluate(
-        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+        self, data: Any = None, *, groups: Any = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
         """Score the model on labelled images: error and ECE as fractions, NLL in nats an image.
 
         Images that it was trained on, their copies and their `groups` are left out, and counted in
         "left_out". If no other is left, they are scored, and "training_scores" is True.
+        With no `data`, the scores are those of cross-validation, and "cross_validated" is True.
         """
         return self._evaluate(data, groups, skip_unreadable)
 
@@ -65,7 +63,19 @@ class Classifier(Model):
         Beside each `path` and `label` are the class `suggested` by the other images, and the
         `probability` that they give its label. Correct some labels, and `update` with those rows.
         """
-        return auditing.audit(self._cache("audit"), self.classes)
+        return ImageTable.of(
+            auditing.audit(self._cache("audit"), self.classes), self._state.decoding
+        )
+
+    def review(self, out: PathLike = "reviewed.csv") -> "Session":
+        """Show a widget for correcting or removing training labels, the most doubtful first.
+
+        `out` is a table of every training file and its label, which each change is saved to at
+        once. The session's `model` is this one, updated with the changes.
+        """
+        from bayes_transfer.labelling.widget import review  # anywidget loads only here
+
+        return review(self, out)
 
     def defer_threshold(self, data: Any, error: float, *, groups: Any = None) -> float:
         """Find the lowest confidence threshold that keeps the error on `data` within `error`.
@@ -80,7 +90,7 @@ class Classifier(Model):
 
     def report(
         self,
-        data: Any,
+        data: Any = None,
         path: PathLike = "report.html",
         *,
         unfamiliar: Any = None,
@@ -91,7 +101,7 @@ class Classifier(Model):
 
         With `unfamiliar` images it also shows how well uncertainty tells them from `data`.
         It leaves out what `evaluate` does. It shows and names no training image, unless
-        `training_images` asks for that.
+        `training_images` asks for that. With no `data`, it reports on cross-validation.
         """
         from bayes_transfer.reports import page, report  # matplotlib loads only when it is needed
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #63972edb
+# %% ../nbs/interface/cli.ipynb #9943f25e
 import gc
 import json
 import math
@@ -13,18 +13,18 @@ import re
 import sys
 import warnings
 from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 import bayes_transfer as bt
 from .experiments.parameters import as_list, as_settings
 
-# %% ../nbs/interface/cli.ipynb #e2deae12
+# %% ../nbs/interface/cli.ipynb #49d93f96
 _READING = ("columns", "encoding", "decimal", "tag_separator", "unannotated", "orientation")
 
 
@@ -39,22 +39,33 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _formatted(content: Any, arguments: Namespace, default: str) -> str:
+def _format(arguments: Namespace, default: str) -> str:
+    suffix = Path(arguments.out or "").suffix[1:].lower()
+    return str(arguments.format or (suffix if suffix in ("csv", "json") else default))
+
+
+def _formatted(content: Any, arguments: Namespace, default: str, header: bool = True) -> str:
     """Format a DataFrame or a dict as CSV or JSON, as `--format` or else `--out`'s suffix asks."""
     import pandas as pd
 
     from bayes_transfer.utils.files import as_csv
 
-    suffix = Path(arguments.out or "").suffix[1:].lower()
     is_dict = isinstance(content, dict)
-    if (arguments.format or (suffix if suffix in ("csv", "json") else default)) == "csv":
-        return as_csv(pd.json_normalize(content) if is_dict else content)
-    return (
-        json.dumps(
-            _plain(content) if is_dict else content.to_dict("records"), indent=1, ensure_ascii=False
-        )
-        + "\n"
-    )
+    if _format(arguments, default) == "csv":
+        return as_csv(pd.json_normalize(content) if is_dict else content, header)
+    plain = _plain(content) if is_dict else list(map(_plain, content.to_dict("records")))
+    return json.dumps(plain, indent=1, ensure_ascii=False) + "\n"
+
+
+def _emit(pieces: Iterable[str], out: str | None, stdout: TextIO) -> None:
+    """Write text as it comes, to standard output or to a file that is only ever whole."""
+    from bayes_transfer.utils.files import growing
+
+    with growing(Path(out).expanduser()) if out else nullcontext(stdout) as file:
+        for piece in pieces:
+            # A byte of a file name that is not UTF-8 is written as \udce9, which JSON reads back.
+            file.write(piece.encode(errors="backslashreplace").decode())
+            file.flush()
 
 
 def _check_output(arguments: Namespace) -> None:
@@ -79,7 +90,7 @@ def _model(arguments: Namespace) -> Any:
 
 
 def _data(arguments: Namespace) -> Any:
-    return arguments.data[0] if len(arguments.data) == 1 else arguments.data
+    return arguments.data[0] if len(arguments.data) == 1 else arguments.data or None
 
 # %% ../nbs/interface/cli.ipynb #be4ac4c1
 def _learn_prior(arguments: Namespace) -> None:
@@ -111,7 +122,7 @@ def _fit(arguments: Namespace) -> None:
         model.save(arguments.out, features=not arguments.no_features)
     print(f"Saved {model!r} to {arguments.out}")
 
-# %% ../nbs/interface/cli.ipynb #d3bc11c3
+# %% ../nbs/interface/cli.ipynb #d227c70f
 def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
     from bayes_transfer.reports.mask_files import write_masks
     from bayes_transfer.utils.files import writable_folder
@@ -120,44 +131,70 @@ def _write_masks(model: Any, data: Any, arguments: Namespace) -> None:
         raise ValueError("Masks need --out, a folder for them, and take no --format.")
     folder, images = writable_folder(arguments.out), model._images(data)
     images = model._as_trained(images)
-    images = images.subset(images.check_readable(arguments.skip_unreadable))
+    images = images.subset(
+        images.check_readable(arguments.skip_unreadable or arguments.on_error == "skip")
+    )
     write_masks(model, images, folder, arguments.false_alarms)
     print(f"Wrote {len(images)} masks to {folder}, with overlays, uncertainty maps and areas.csv")
 
 
-def _found(model: Any, data: Any, arguments: Namespace) -> Any:
-    return model.predict(data, **_given(arguments, "skip_unreadable", "false_alarms"))
+def _stream(
+    model: Any, data: Any, arguments: Namespace, frame: Callable[[Any], Any]
+) -> Iterator[str]:
+    """Yield the text of a table of predictions, a batch at a time."""
+    from bayes_transfer.utils.progress import quiet, track
+
+    images, is_json, started = model._images(data), _format(arguments, "csv") == "json", False
+    on_error = "skip" if arguments.skip_unreadable else arguments.on_error
+    batches = model.predict_iter(images, on_error=on_error, false_alarms=arguments.false_alarms)
+    for _ in track(range(count := -(-len(images) // 256)), count, "predicting"):
+        with quiet():
+            found = next(batches)
+        if arguments.skip_unreadable:
+            for error in filter(None, found.errors):
+                warnings.warn(f"Skipping an image. {error}", stacklevel=1)
+            found = replace(found[[not error for error in found.errors]], errors=[])
+        if len(found):
+            text = _formatted(frame(found), arguments, "csv", header=not started)
+            yield (",\n" if started else "[\n") + text[2:-3] if is_json else text
+            started = True
+    if not started:
+        raise ValueError(f"No image of {images.name} could be read. Repair them.")
+    yield "\n]\n" * is_json
 
 
-def _tags(model: Any, data: Any, arguments: Namespace) -> str:
-    return _formatted(_found(model, data, arguments).to_frame(), arguments, "csv")
+def _tags(model: Any, data: Any, arguments: Namespace) -> Iterator[str]:
+    return _stream(model, data, arguments, lambda found: found.to_frame())
 
 
-def _numbers(model: Any, data: Any, arguments: Namespace) -> str:
+def _numbers(model: Any, data: Any, arguments: Namespace) -> Iterator[str]:
     if arguments.intervals is not None:
         model._state.posterior.calibration.interval_half_width(arguments.intervals)  # fail early
-    return _formatted(
-        _found(model, data, arguments).to_frame(arguments.intervals), arguments, "csv"
-    )
+    return _stream(model, data, arguments, lambda found: found.to_frame(arguments.intervals))
 
 
-def _table(model: Any, data: Any, arguments: Namespace) -> str:
+def _table(model: Any, data: Any, arguments: Namespace) -> Iterator[str]:
     from bayes_transfer.models.predictions import cost_table
 
     if arguments.sets is not None:  # bad options fail before any prediction
         model._state.posterior.calibration.set_threshold(arguments.sets)
     if arguments.costs:
         cost_table(arguments.costs, model._names)
-    frame = (found := _found(model, data, arguments)).to_frame()
-    if arguments.sets is not None:
-        sets = found.sets(arguments.sets, arguments.per_class)
-        frame.insert(3, "set", [sorted(names) for names in sets])
-    if arguments.costs:
-        frame.insert(2, "decision", found.decide(arguments.costs))
-    return _formatted(frame, arguments, "csv")
+
+    def tabulated(found: Any) -> Any:
+        frame = found.to_frame()
+        if arguments.sets is not None:
+            sets = found.sets(arguments.sets, arguments.per_class)
+            frame.insert(3, "set", [sorted(names) for names in sets])
+        if arguments.costs:
+            frame.insert(2, "decision", frame.label.astype(object))
+            frame.loc[:, "decision"] = found.decide(arguments.costs)
+        return frame
+
+    return _stream(model, data, arguments, tabulated)
 
 
-_PREDICT: dict[str, Callable[..., str | None]] = {
+_PREDICT: dict[str, Callable[..., Iterator[str] | None]] = {
     "classification": _table,
     "segmentation": _write_masks,
     "multilabel": _tags,
@@ -166,7 +203,7 @@ _PREDICT: dict[str, Callable[..., str | None]] = {
 _ONLY_FOR = {"sets": "classification", "costs": "classification", "intervals": "regression"}
 
 
-def _predict(arguments: Namespace) -> str | None:
+def _predict(arguments: Namespace) -> Iterator[str] | None:
     model, data = _model(arguments), _data(arguments)
     for flag in _given(arguments, *_ONLY_FOR):
         if _ONLY_FOR[flag] != model.task:
@@ -175,7 +212,7 @@ def _predict(arguments: Namespace) -> str | None:
         raise ValueError("--per-class needs --sets, as in --sets 0.9 --per-class.")
     return _PREDICT[model.task](model, data, arguments)
 
-# %% ../nbs/interface/cli.ipynb #b2a21a9f
+# %% ../nbs/interface/cli.ipynb #ef3fb2d5
 def _evaluate(arguments: Namespace) -> str:
     scores = _model(arguments).evaluate(
         arguments.data, **_given(arguments, "groups", "skip_unreadable")
@@ -196,7 +233,7 @@ def _update(arguments: Namespace) -> None:
 
     read_index(Path(arguments.model).expanduser())  # a wrong path must not become a folder
     folder = model_folder(arguments.out or arguments.model)
-    options = _given(arguments, *_READING, "groups", "skip_unreadable")
+    options = _given(arguments, *_READING, "groups", "skip_unreadable", "remove")
     with RunCache(folder / ".work").held():  # a second update waits, and then adds to the first
         model = bt.load(arguments.model, device=arguments.device).update(
             _data(arguments), **options
@@ -289,8 +326,8 @@ class _Update(Action):
     def __call__(self, parser: Any, arguments: Namespace, values: Any, option: Any = None) -> None:
         setattr(arguments, self.dest, (getattr(arguments, self.dest) or {}) | values)
 
-# %% ../nbs/interface/cli.ipynb #5cea146e
-_COMMANDS: dict[str, tuple[Callable[[Namespace], str | None], str]] = {
+# %% ../nbs/interface/cli.ipynb #fbfa54c1
+_COMMANDS: dict[str, tuple[Callable[[Namespace], Iterable[str] | None], str]] = {
     "learn-prior": (_learn_prior, "learn a prior over a backbone, on source images"),
     "fit": (_fit, "fit a model; the same command resumes it"),
     "predict": (_predict, "predict for images; masks are written to --out"),
@@ -317,15 +354,16 @@ def _add_inputs(add: _Add) -> None:
         nargs="+",
         help="folders of class folders, tables, an .npz, or a data set's name",
     )
-    add(_OF_A_MODEL, "model", help="the folder that fit wrote")
+    add(_OF_A_MODEL, "model", help="the folder that fit wrote, a zip file or a Hub id")
     add("predict suggest", "data", nargs="+", help="a folder, a table, or image files")
-    add("evaluate report", "data", help="labelled images")
+    add("evaluate report", "data", nargs="?", help="labelled images; by default, cross-validation")
     add(
         "update",
         "data",
-        nargs="+",
+        nargs="*",
         help="labelled images, or rows of audit with their labels corrected",
     )
+    add("update", "--remove", nargs="+", metavar="FILE", help="training images to forget")
     add("explain", "image")
     add("inspect", "path")
 
@@ -340,7 +378,7 @@ def _add_outputs(add: _Add) -> None:
     add(printing, "--out", help="a file to write, in place of standard output")
     add(printing, "--format", choices=["csv", "json"])
 
-# %% ../nbs/interface/cli.ipynb #f9c9d23a
+# %% ../nbs/interface/cli.ipynb #721d03cf
 def _add_for_training(add: _Add) -> None:
     learn, fit, both = (
         partial(add, "learn-prior"),
@@ -363,7 +401,7 @@ def _add_for_training(add: _Add) -> None:
     fit("--bounds", **pair, help="the least and the greatest number; the second may be inf")
     fit("--instances", action=BooleanOptionalAction, help="whether masks number each object")
     fit("--time-budget", type=float, metavar="SECONDS", help="roughly the longest it may take")
-    add("learn-prior fit suggest", "--backbone", help="a timm name or a checkpoint")
+    add("learn-prior fit suggest", "--backbone", help="a timm name, a Hub id or a checkpoint")
     add("fit suggest", "--image-size", type=int, help="in pixels")
     both("--seed", type=int)
     both("--set", action="append", default=[], metavar="NAME=VALUE", help="any other setting")
@@ -375,6 +413,9 @@ def _add_for_training(add: _Add) -> None:
 def _add_for_using(add: _Add) -> None:
     predict, export = partial(add, "predict"), partial(add, "export")
     predict("--sets", type=float, metavar="COVERAGE", help="add prediction sets, such as 0.9")
+    predict(
+        "--on-error", choices=["raise", "skip"], default="raise", help="skip marks a bad file's row"
+    )
     predict("--per-class", action="store_true", help="make the sets cover each class")
     cost = "of missing a class; adds a decision"
     predict("--costs", type=_cost, action=_Update, metavar="CLASS=COST", help=cost)
@@ -423,7 +464,7 @@ def _parser() -> ArgumentParser:
     add(computing, "--device", default="auto", help="auto, cpu, cuda, ...")
     return parser
 
-# %% ../nbs/interface/cli.ipynb #ee2a10f6
+# %% ../nbs/interface/cli.ipynb #ff93bc45
 def _one_line(message: object) -> str:
     return "; ".join(str(message).splitlines()).replace(":; ", ": ")
 
@@ -441,7 +482,7 @@ def _import_quickly() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the `bayes-transfer` command line, and return its exit status."""
-    arguments = _parser().parse_args(argv)
+    arguments, stdout = _parser().parse_args(argv), sys.stdout
     try:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {_one_line(message)}")
@@ -449,17 +490,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 _import_quickly()
             if arguments.out:
                 _check_output(arguments)
-            text = arguments.run(arguments) or ""
-        # A byte of a file name that is not UTF-8 is written as \udce9, which JSON reads back.
-        text = text.encode(errors="backslashreplace").decode()
-        if text and arguments.out:
-            from bayes_transfer.utils.files import write_text
-
-            write_text(Path(arguments.out).expanduser(), text)
-        elif text:
-            from bayes_transfer.utils.files import legible
-
-            sys.stdout.write(legible(text))
+            if text := arguments.run(arguments):
+                _emit([text] if isinstance(text, str) else text, arguments.out, stdout)
     except KeyboardInterrupt:
         print("stopped", file=sys.stderr)
         return 130

@@ -159,7 +159,7 @@ class Eigenbasis(NamedTuple):
         """Return Ux, the tensor that has the coordinates `x`."""
         return multiply([vectors.t() for vectors in self.vectors], x)
 
-# %% ../nbs/10_kronecker.ipynb #d54138db
+# %% ../nbs/10_kronecker.ipynb #43fba33d
 class KroneckerPrior(Prior):
     """A Laplace approximation with a Kronecker-factored precision for each parameter tensor.
 
@@ -311,6 +311,10 @@ class KroneckerPrior(Prior):
     def save_pretrained(self, folder: PathLike) -> None:
         """Write the prior and a model card to a folder, ready for the Hugging Face Hub."""
         describe.write_folder(self, Path(folder).expanduser())
+
+    def _repr_html_(self) -> str:
+        precisions = torch.cat([values.flatten() for values in self._spectra]) / self.scale
+        return describe.as_html(repr(self), self.packed()[0].values(), precisions, "precision")
 
     def __repr__(self) -> str:
         factored = sum(len(block.products[0].factors) > 1 for block in self.blocks.values())

@@ -197,7 +197,7 @@ def _rotated(block: Block, top: Tensor) -> Block:
         return block
     return block._replace(factor=torch.tensordot(top.to(block.factor), block.factor, 1))
 
-# %% ../nbs/01_prior.ipynb #deed34fb
+# %% ../nbs/01_prior.ipynb #94c54850
 class GaussianPrior(Prior):
     """The prior N(mean, diag(variance) + Σₖ factorₖ factorₖᵀ), over parameters found by name.
 
@@ -406,6 +406,13 @@ class GaussianPrior(Prior):
     def plot(self) -> "Figure":
         """Plot the variances by layer, and the spectrum of the low-rank part."""
         return describe.picture(self.variance, self.spectrum(), self.mean_variance)
+
+    def _repr_html_(self) -> str:
+        tensors = [t for block in self.blocks.values() for t in block[:3] if t is not None]
+        by_tensor = torch.tensor([float(v.mean()) for v in self.variance.values()])
+        return describe.as_html(
+            repr(self), tensors, self.spectrum() if self.rank else by_tensor, "variance"
+        )
 
     def __repr__(self) -> str:
         title = (

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NumberPredictions', 'Regressor']
 
-# %% ../nbs/models/regression.ipynb #244b0ad4
+# %% ../nbs/models/regression.ipynb #93bb1647
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,23 +17,35 @@ import pandas as pd
 from .bayes.calibration import Calibration
 from .data.dataset import ImageDataset
 from .models.model import Model
-from .models.predictions import BasePredictions
+from .models.predictions import BasePredictions, Outputs, rows_of
 from .tasks.numbers import NUMBERS, within
 from .uncertainty import Array
 from .utils.files import PathLike
 
-# %% ../nbs/models/regression.ipynb #6cd07c64
-@dataclass(frozen=True, eq=False)
+# %% ../nbs/models/regression.ipynb #8b916035
+@dataclass(frozen=True, eq=False, repr=False)
 class NumberPredictions(BasePredictions):
     """A regressor's predictions, with one of `values` for each of `paths`."""
 
-    paths: list[str] = field(repr=False)
+    _by_row = ("values",)
     values: Array = field(repr=False)
     _calibration: Calibration = field(repr=False)
     _bounds: Sequence[float | None] = field(repr=False)
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    def _captions(self) -> list[str]:
+        return [f"{value:.4g}" for value in self.values]
+
+    @property
+    def std(self) -> Array:
+        """The standard deviation of each value's error, from the errors on held-out images."""
+        assert self._variances is not None
+        if not self._calibration.misses:
+            raise ValueError(
+                "Too few images were held out to know the errors. Fit or calibrate on ten or more."
+            )
+        return np.asarray(
+            np.sqrt(np.square(self._calibration.misses).mean() * (1 + self._variances.found))
+        )
 
     def intervals(self, coverage: float = 0.9) -> Array:
         """Return each image's conformal prediction interval, as a low and a high end.
@@ -51,12 +63,12 @@ class NumberPredictions(BasePredictions):
         The interval's `low` and `high` are at `coverage`: by default 90%, if the model is
         calibrated.
         """
-        columns: dict[str, Any] = {"path": self.paths, "value": self.values}
+        columns: dict[str, Any] = {"value": self.values}
         if coverage is not None or self._calibration.misses:
             columns["low"], columns["high"] = self.intervals(
                 0.9 if coverage is None else coverage
             ).T
-        return pd.DataFrame(columns | self._unfamiliar_columns())
+        return self._frame(columns)
 
     def _scores(self, truth: Array) -> dict[str, float]:
         scores = NUMBERS.measure(self.values[:, None], truth)
@@ -66,29 +78,21 @@ class NumberPredictions(BasePredictions):
             scores["width"] = float((high - low).mean())
         return scores
 
-# %% ../nbs/models/regression.ipynb #212cdbcd
-class Regressor(Model):
+# %% ../nbs/models/regression.ipynb #c9877432
+class Regressor(Model[NumberPredictions]):
     """A fitted regression model, which predicts one number for each image."""
 
     task = "regression"
 
-    def predict(
-        self, data: Any, *, skip_unreadable: bool = False, false_alarms: float = 0.05
+    def _wrapped(
+        self, images: ImageDataset, found: Outputs, calibration: Calibration
     ) -> NumberPredictions:
-        """Predict a value for each image, with prediction intervals."""
-        images = self._as_trained(self._images(data), skip_unreadable)
-        found, calibration = self._outputs(images, false_alarms), self._state.posterior.calibration
         bounds = self.record["data"].get("bounds", [])
         values = within(found.calibrated[:, 0], bounds)
-        return NumberPredictions(
-            images.names, values, calibration, bounds, _variances=found.variances
-        )
-
-    def _scores(self, images: ImageDataset) -> dict[str, Any]:
-        return self.predict(images)._scores(images.targets)
+        return NumberPredictions(values, calibration, bounds, **rows_of(images, found.variances))
 
     def evaluate(
-        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+        self, data: Any = None, *, groups: Any = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
         """Score the model's values and intervals on labelled images.
 
@@ -97,6 +101,7 @@ class Regressor(Model):
 
         Images that it was trained on, their copies and their `groups` are left out, and counted in
         "left_out". If no other is left, they are scored, and "training_scores" is True.
+        With no `data`, the scores are those of cross-validation, and "cross_validated" is True.
         """
         return self._evaluate(data, groups, skip_unreadable)
 
@@ -107,7 +112,7 @@ class Regressor(Model):
 
     def report(
         self,
-        data: Any,
+        data: Any = None,
         path: PathLike = "report.html",
         *,
         groups: Any = None,
@@ -116,7 +121,7 @@ class Regressor(Model):
         """Write one self-contained page about the model's results on labelled `data`.
 
         It leaves out what `evaluate` does. It shows and names no training image, unless
-        `training_images` asks for that.
+        `training_images` asks for that. With no `data`, it reports on cross-validation.
         """
         from bayes_transfer.reports import other_pages, report  # matplotlib loads only here
 

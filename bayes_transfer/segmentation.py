@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MaskPredictions', 'Segmenter']
 
-# %% ../nbs/05_segmentation.ipynb #c7acfc7e
+# %% ../nbs/05_segmentation.ipynb #c616f865
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,38 +18,48 @@ from .data.dataset import ImageDataset
 from .data.mask_sets import locate_images
 from .methods.tiles import whole_masks
 from .models.model import Model
-from .models.predictions import BasePredictions, variances_of
+from .models.predictions import BasePredictions, rows_of, variances_of
+from .reports.display import mask_legend
 from .tasks.masks import score_masks
 from .utils.files import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../nbs/05_segmentation.ipynb #ff517f15
-@dataclass(frozen=True, eq=False)
+# %% ../nbs/05_segmentation.ipynb #4a52c57a
+@dataclass(frozen=True, eq=False, repr=False)
 class MaskPredictions(BasePredictions):
     """The predicted mask and entropy map of each image in `paths`, at the image's own size.
 
     `masks` holds positions in `classes`, and `uncertainty` each pixel's entropy in nats.
     """
 
+    _by_row = ("masks", "uncertainty")
     classes: list[str]
-    paths: list[str] = field(repr=False)
     masks: list[NDArray[np.uint8]] = field(repr=False)
     uncertainty: list[NDArray[np.float32]] = field(repr=False)
 
     def to_frame(self) -> pd.DataFrame:
         """Tabulate each image's size, its mean entropy, and every class's area in pixels."""
-        areas = [np.bincount(mask.ravel(), minlength=len(self.classes)) for mask in self.masks]
-        columns = {"path": self.paths, "pixels": [mask.size for mask in self.masks]}
-        columns |= {"uncertainty": [float(each.mean()) for each in self.uncertainty]}
-        by_class = pd.DataFrame(areas, columns=[f"area_{name}" for name in self.classes])
-        return pd.concat(
-            [pd.DataFrame({**columns, **self._unfamiliar_columns()}), by_class], axis=1
-        )
+        read = [row for row, mask in enumerate(self.masks) if mask is not None]
+        areas = [np.bincount(self.masks[row].ravel(), minlength=len(self.classes)) for row in read]
+        by_class = pd.DataFrame(areas, read, [f"area_{name}" for name in self.classes])
+        doubts = pd.Series([float(self.uncertainty[row].mean()) for row in read], read, float)
+        rows = range(len(self))
+        columns = {
+            "pixels": by_class.sum(axis=1).reindex(rows),
+            "uncertainty": doubts.reindex(rows),
+        }
+        return self._frame(columns, by_class)
 
-# %% ../nbs/05_segmentation.ipynb #9730f60b
-class Segmenter(Model):
+    def _captions(self) -> list[str]:
+        return [f"mean entropy {value:.2f}" for value in self.to_frame().uncertainty]
+
+    def _drawn(self) -> dict[str, Any]:
+        return {"masks": self.masks, "legend": mask_legend(self.classes, self.masks)}
+
+# %% ../nbs/05_segmentation.ipynb #b6a676ff
+class Segmenter(Model[MaskPredictions]):
     """A fitted semantic segmentation model, which predicts a class for every pixel."""
 
     task = "segmentation"
@@ -58,19 +68,11 @@ class Segmenter(Model):
         is_table = self._tables.given or self._tables.remembered
         return super()._images(data if is_table else locate_images(data))
 
-    def predict(
-        self, data: Any, *, skip_unreadable: bool = False, false_alarms: float = 0.05
-    ) -> MaskPredictions:
-        """Predict a mask and an entropy map for each image, at its own size.
-
-        `data` is a file, a folder, a list, an array or a Dataset of images of any sizes.
-        false_alarms: the share of ordinary images that `unfamiliar` may flag.
-        """
-        images = self._as_trained(self._images(data), skip_unreadable)
+    def _predicted(self, images: ImageDataset, false_alarms: float) -> MaskPredictions:
         found = whole_masks(self._state.posterior, images.pictures)
         variances = variances_of(self._state.posterior, found.variances, false_alarms)
         return MaskPredictions(
-            self.classes, images.names, found.masks, found.entropies, _variances=variances
+            self.classes, found.masks, found.entropies, **rows_of(images, variances)
         )
 
     def _scores(self, images: ImageDataset) -> dict[str, Any]:
@@ -80,7 +82,7 @@ class Segmenter(Model):
         return scores.scores() | more | {"iou": iou, "dice_by_class": dice}
 
     def evaluate(
-        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+        self, data: Any = None, *, groups: Any = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
         """Score the model on images that have masks.
 
@@ -90,6 +92,7 @@ class Segmenter(Model):
 
         Images that it was trained on, their copies and their `groups` are left out, and counted in
         "left_out". If no other is left, they are scored, and "training_scores" is True.
+        With no `data`, the scores are those of cross-validation, and "cross_validated" is True.
         """
         return self._evaluate(data, groups, skip_unreadable)
 
@@ -98,7 +101,7 @@ class Segmenter(Model):
 
     def report(
         self,
-        data: Any,
+        data: Any = None,
         path: PathLike = "report.html",
         *,
         groups: Any = None,
@@ -107,7 +110,7 @@ class Segmenter(Model):
         """Write one self-contained HTML page about the model's results on `data`, which has masks.
 
         It leaves out what `evaluate` does. It shows and names no training image, unless
-        `training_images` asks for that.
+        `training_images` asks for that. With no `data`, it reports on cross-validation.
         """
         from bayes_transfer.reports import other_pages, report  # matplotlib loads only here
 

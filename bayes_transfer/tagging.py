@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TagPredictions', 'Tagger']
 
-# %% ../nbs/models/tagging.ipynb #74652a55
+# %% ../nbs/models/tagging.ipynb #558900c2
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -15,27 +15,28 @@ import pandas as pd
 import torch
 
 from . import uncertainty
+from .bayes.calibration import Calibration
 from .data.dataset import ImageDataset
 from .models.model import Model
-from .models.predictions import BasePredictions
+from .models.predictions import BasePredictions, Outputs, rows_of
 from .tasks.tags import TAGS, by_tag
 from .uncertainty import Array
 from .utils.files import PathLike
 
-# %% ../nbs/models/tagging.ipynb #f87c2dd5
-@dataclass(frozen=True, eq=False)
+# %% ../nbs/models/tagging.ipynb #4bcdeae2
+@dataclass(frozen=True, eq=False, repr=False)
 class TagPredictions(BasePredictions):
     """A tagger's predictions: `probs` has a row for each of `paths` and a column for each tag.
 
     `classes` names the tags.
     """
 
+    _by_row = ("probs",)
     classes: list[str]
-    paths: list[str] = field(repr=False)
     probs: Array = field(repr=False)
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    def _captions(self) -> list[str]:
+        return [", ".join(tags) or "no tag" for tags in self.labels]
 
     @property
     def labels(self) -> list[list[str]]:
@@ -44,9 +45,8 @@ class TagPredictions(BasePredictions):
 
     def to_frame(self) -> pd.DataFrame:
         """Tabulate each image's tags, whether it is unfamiliar, and every tag's probability."""
-        columns = {"path": self.paths, "labels": self.labels, **self._unfamiliar_columns()}
         by_class = pd.DataFrame(self.probs, columns=[f"p_{name}" for name in self.classes])
-        return pd.concat([pd.DataFrame(columns), by_class], axis=1)
+        return self._frame({"labels": self.labels}, by_class)
 
     def _scores(self, truth: Array) -> dict[str, Any]:
         nlls = TAGS.likelihood.nll_by_row(*map(torch.from_numpy, (self.probs, truth)))
@@ -57,27 +57,17 @@ class TagPredictions(BasePredictions):
         scores |= {"nll": float(nlls.sum()) / int(known.sum()), "ece": uncertainty.ece(bins)}
         return scores | dict(zip(("ap_by_tag", "f1_by_tag"), each, strict=True))
 
-# %% ../nbs/models/tagging.ipynb #51dbab68
-class Tagger(Model):
+# %% ../nbs/models/tagging.ipynb #8b25dd28
+class Tagger(Model[TagPredictions]):
     """A fitted multi-label model. Its `classes` are the tags."""
 
     task = "multilabel"
 
-    def predict(
-        self, data: Any, *, skip_unreadable: bool = False, false_alarms: float = 0.05
-    ) -> TagPredictions:
-        """Predict each tag's calibrated probability, for each image."""
-        images = self._as_trained(self._images(data), skip_unreadable)
-        found = self._outputs(images, false_alarms)
-        return TagPredictions(
-            self.classes, images.names, found.calibrated, _variances=found.variances
-        )
-
-    def _scores(self, images: ImageDataset) -> dict[str, Any]:
-        return self.predict(images)._scores(images.targets)
+    def _wrapped(self, images: ImageDataset, found: Outputs, _: Calibration) -> TagPredictions:
+        return TagPredictions(self.classes, found.calibrated, **rows_of(images, found.variances))
 
     def evaluate(
-        self, data: Any, *, groups: Any = None, skip_unreadable: bool = False
+        self, data: Any = None, *, groups: Any = None, skip_unreadable: bool = False
     ) -> dict[str, Any]:
         """Score the model's tags on labelled images.
 
@@ -86,6 +76,7 @@ class Tagger(Model):
 
         Images that it was trained on, their copies and their `groups` are left out, and counted in
         "left_out". If no other is left, they are scored, and "training_scores" is True.
+        With no `data`, the scores are those of cross-validation, and "cross_validated" is True.
         """
         return self._evaluate(data, groups, skip_unreadable)
 
@@ -96,7 +87,7 @@ class Tagger(Model):
 
     def report(
         self,
-        data: Any,
+        data: Any = None,
         path: PathLike = "report.html",
         *,
         groups: Any = None,
@@ -105,7 +96,7 @@ class Tagger(Model):
         """Write one self-contained page about the model's results on labelled `data`.
 
         It leaves out what `evaluate` does. It shows and names no training image, unless
-        `training_images` asks for that.
+        `training_images` asks for that. With no `data`, it reports on cross-validation.
         """
         from bayes_transfer.reports import other_pages, report  # matplotlib loads only here
 

@@ -10,7 +10,17 @@ import torch
 from bayes_transfer.methods.records import versions
 from bayes_transfer.networks.hardware import choose
 from bayes_transfer.utils.checks import one_of
-from benchmarks import inputs, memory, penalty, reading, scaling, update, whole_run
+from benchmarks import (
+    embeddings,
+    inputs,
+    labelling,
+    memory,
+    penalty,
+    reading,
+    scaling,
+    update,
+    whole_run,
+)
 
 BENCHMARKS = {
     "update": update.prior_and_update,
@@ -22,6 +32,8 @@ BENCHMARKS = {
     "scaling": scaling.tenfold,
     "reading": reading.tenfold,
     "memory": memory.peaks,
+    "labelling": labelling.speed,
+    "embeddings": embeddings.at_scale,
 }
 
 

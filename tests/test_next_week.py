@@ -277,7 +277,9 @@ def test_suggestions_beat_random_picks_on_an_uneven_pool():
 
 
 def predictions(probs, calibration):
-    return Predictions(["a", "b", "c"], [""] * len(probs), probs, probs, probs[:, 0], calibration)
+    return Predictions(
+        ["a", "b", "c"], probs, probs, probs[:, 0], calibration, paths=[""] * len(probs)
+    )
 
 
 def test_sets_for_each_class_cover_the_rare_one():

@@ -151,8 +151,8 @@ parts = torch.empty(50_000, 1000), torch.empty(50_000, 1000), torch.empty(50_000
 for rows in torch.arange(50_000).split(500):
     for whole, part in zip(parts, net.on_host(255 * torch.rand(500, 3, 2, 2))):
         whole[rows] = part
-names = list(range(1000)), [""] * 50_000
-found = Predictions(*names, *(part.numpy() for part in parts), calibration)
+arrays = (part.numpy() for part in parts)
+found = Predictions(list(range(1000)), *arrays, calibration, paths=[""] * 50_000)
 uncertainty.scores(found.probs, found.probs.argmin(1)), found.to_frame()
 """
 

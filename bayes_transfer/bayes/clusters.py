@@ -19,7 +19,7 @@ from .logistic import total_std
 from ..uncertainty import Array
 from ..utils.splits import Indices
 
-# %% ../../nbs/bayes/clusters.ipynb #7ac9fb32
+# %% ../../nbs/bayes/clusters.ipynb #57b91d3a
 CUT_IN_A_CLASS, CUT_WITHOUT_CLASSES = 0.65, 0.5  # for asking whether there are clusters
 CUTS_IN_A_CLASS, CUTS_WITHOUT_CLASSES = (0.45, 0.5, 0.55, 0.6, 0.65, 0.7), (0.45, 0.5)
 CLUSTERED_SET, TIGHT_CLUSTER = 0.77, 0.4  # median isolation ratios, over the Gaussian's
@@ -77,12 +77,18 @@ def _gaussian_like(features: Tensor, parts: Indices) -> Tensor:
     """Draw a Gaussian reference sample with each part's mean and their pooled covariance."""
     index = torch.from_numpy(parts)
     sums = torch.zeros(int(index.max()) + 1, features.shape[1]).index_add_(0, index, features)
-    means = (sums / index.bincount().clamp_min(1)[:, None])[index]
-    residuals = (features - means)[:: 1 + len(features) // 2000]
-    mixing = torch.randn(len(features), len(residuals), generator=torch.Generator())
-    return torch.addmm(means, mixing, residuals, alpha=len(residuals) ** -0.5)
+    means, every = sums / index.bincount().clamp_min(1)[:, None], 1 + len(features) // 2000
+    residuals, drawn, generator = (
+        features[::every] - means[index[::every]],
+        means[index],
+        torch.Generator(),
+    )
+    for part in drawn.split(10_000):
+        mixing = torch.randn(len(part), len(residuals), generator=generator)
+        part.addmm_(mixing, residuals, alpha=len(residuals) ** -0.5)
+    return drawn
 
-# %% ../../nbs/bayes/clusters.ipynb #4e824ef1
+# %% ../../nbs/bayes/clusters.ipynb #5576da80
 WIDEST, MOST_IN_A_PART = 1024, 3000
 
 
@@ -90,11 +96,11 @@ def _joined(feature_groups: Iterable[Tensor]) -> Tensor:
     """Concatenate the feature groups, each centred and scaled to a total variance of 1."""
     scaled, generator = [], torch.Generator()
     for group in (each.float() for each in feature_groups):
-        group = (group - group.mean(0)) / total_std(group)
+        group = (group - group.mean(0)).div_(total_std(group))
         if min(group.shape) > WIDEST:
             group = group @ torch.randn(group.shape[1], WIDEST, generator=generator) / WIDEST**0.5
         scaled.append(group)
-    return torch.cat(scaled, 1)
+    return torch.cat(scaled, 1) if len(scaled) > 1 else scaled[0]
 
 
 def _parts(features: Tensor, labels: Indices) -> Indices:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['MOST_NPZ_BYTES', 'FINGERPRINTED', 'MULTI_LABEL', 'REGRESSION', 'folded', 'class_key', 'are_integers', 'in_order',
            'Mask', 'ReadAs', 'Description', 'ImageDataset', 'is_blank', 'labelled_rows', 'labelled', 'as_given',
-           'from_arrays', 'joined', 'check_bytes', 'from_npz']
+           'from_arrays', 'from_embeddings', 'joined', 'check_bytes', 'from_npz']
 
-# %% ../../nbs/data/dataset.ipynb #8f663e5a
+# %% ../../nbs/data/dataset.ipynb #3990c817
 import re
 import warnings
 import zipfile
@@ -27,6 +27,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from . import embeddings
 from .images import NeedsLibrary, Picture
 from .raw_files import UNREADABLE
 from .windows import PLAIN, Decoding, RawImage, for_later
@@ -106,7 +107,7 @@ class Description(TypedDict):
     bounds: NotRequired[list[float | None]]  # the least and the greatest that a number can be
     content: NotRequired[str]  # a fingerprint that the order of the files does not change
 
-# %% ../../nbs/data/dataset.ipynb #0d4e7944
+# %% ../../nbs/data/dataset.ipynb #8258a18e
 @dataclass(frozen=True, eq=False)
 class ImageDataset:
     """A set of pictures with a label each, a mask each, a row of values each, or no targets."""
@@ -128,6 +129,11 @@ class ImageDataset:
     def names(self) -> list[str]:
         """The name of each picture, which for a file is its path."""
         return [picture.name for picture in self.pictures]
+
+    @property
+    def embedded(self) -> bool:
+        """Whether the set holds embeddings, and no images."""
+        return embeddings.are_embeddings(self.pictures)
 
     @property
     def strata(self) -> Indices:
@@ -237,7 +243,7 @@ class ImageDataset:
     def _sample(self, count: int) -> tuple[list[RawImage], list[Picture]]:
         """Sample the pictures, giving the values of those that need a window, and the rest."""
         raw, ordinary = [], []
-        for row in range(0, len(self), 1 + len(self) // (count + 1)):
+        for row in range(0, 0 if self.embedded else len(self), 1 + len(self) // (count + 1)):
             with suppress(ImportError, *UNREADABLE):  # opening it will say why
                 if image := self.pictures[row].raw_values():
                     raw.append(image.thinned())
@@ -278,10 +284,15 @@ class ImageDataset:
                 return error.with_traceback(None)
             return None
 
+        if self.embedded:
+            return self.good_rows(embeddings.row_problems(self.pictures), skip)
         # Files decode in parallel. A user's Dataset may not be safe to share between threads.
         files = all(isinstance(picture.source, Path) for picture in self.pictures)
         with ThreadPoolExecutor(torch.get_num_threads() if files else 1) as pool:
-            problems = list(pool.map(problem, self.pictures))
+            return self.good_rows(list(pool.map(problem, self.pictures)), skip)
+
+    def good_rows(self, problems: Sequence[ValueError | None], skip: bool) -> Indices:
+        """Return the rows without a problem. The others are an error, or with `skip` a warning."""
         if waiting := [error for error in problems if isinstance(error, NeedsLibrary)]:
             raise NeedsLibrary(listing(waiting, 20, "\n"))  # nothing is wrong with these files
         good = np.flatnonzero([error is None for error in problems])
@@ -395,7 +406,19 @@ def as_given(
         name, pictures, cells=cells, read_as=ReadAs(rows=len(rows), label=list(cells))
     )
 
-# %% ../../nbs/data/dataset.ipynb #f25bc0cd
+# %% ../../nbs/data/dataset.ipynb #7dfa313c
+def _picture(image: Any, name: str) -> Picture:
+    """Wrap a path, a file object, bytes, an image or an array. `name` is for the nameless."""
+    if isinstance(image, str | Path):
+        return Picture(str(image), Path(image))
+    if hasattr(image, "read"):
+        own = getattr(image, "filename", None) or getattr(image, "name", None)
+        if getattr(image, "seekable", bool)():
+            image.seek(0)  # one that was just written is at its end
+        return Picture(own if isinstance(own, str) else name, image.read())
+    return Picture(name, bytes(image) if isinstance(image, bytearray | memoryview) else image)
+
+
 def from_arrays(
     name: str, images: Iterable[Any], labels: Any = None, classes: Any = None, raw: bool = False
 ) -> ImageDataset:
@@ -403,15 +426,22 @@ def from_arrays(
 
     With `raw`, the labels stay unparsed, to be read as tags or numbers.
     """
-    pictures = [
-        Picture(str(image), image if isinstance(image, Path) else Path(image))
-        if isinstance(image, (str, Path))
-        else Picture(f"{name}[{i}]", image)
-        for i, image in enumerate(images)
-    ]
+    pictures = [_picture(image, f"{name}[{i}]") for i, image in enumerate(images)]
     if labels is None:
         return ImageDataset(name, pictures)
     return (as_given if raw else labelled)(name, pictures, labels, classes)
+
+
+def from_embeddings(matrix: Any, labels: Any = None, raw: bool = False) -> ImageDataset:
+    """Build a data set from an (n, d) array of embeddings, and optional labels."""
+    rows = embeddings.as_rows(matrix)
+    if labels is None:
+        return ImageDataset(embeddings.NAME, rows)
+    if isinstance(labels, pd.DataFrame):
+        return (as_given if raw else labelled)(
+            embeddings.NAME, rows, labels.to_numpy(), labels.columns if raw else None
+        )
+    return (as_given if raw else labelled)(embeddings.NAME, rows, labels)
 
 
 def joined(parts: Sequence[ImageDataset]) -> ImageDataset:

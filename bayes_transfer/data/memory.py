@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_pixels', 'from_memory']
 
-# %% ../../nbs/data/memory.ipynb #22863046
+# %% ../../nbs/data/memory.ipynb #a3551c5d
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
@@ -24,9 +24,11 @@ from bayes_transfer.data.dataset import (
     ReadAs,
     as_given,
     from_arrays,
+    from_embeddings,
     joined,
     labelled,
 )
+from .embeddings import is_matrix
 from .files import is_image
 from .images import Picture
 from .labels import from_table
@@ -162,10 +164,12 @@ def _from_dataset(dataset: Any, with_labels: bool, options: ReadOptions) -> Imag
         return as_given(name, images.pictures, labels, _class_names(dataset, None))
     return _named(images, dataset, labels, None)
 
-# %% ../../nbs/data/memory.ipynb #991bed4c
+# %% ../../nbs/data/memory.ipynb #d91fbd93
 def _is_one_image(data: Any) -> bool:
     if not isinstance(data, np.ndarray | torch.Tensor):
-        return isinstance(data, Image.Image)
+        return isinstance(data, Image.Image | bytes | bytearray | memoryview) or hasattr(
+            data, "read"
+        )
     return data.ndim == 2 or (data.ndim == 3 and (len(data) == 3 or data.shape[2] in (1, 3, 4)))
 
 
@@ -198,6 +202,8 @@ def from_memory(data: Any, split: str | None = None, options: ReadOptions = AUTO
 
     With a `split`, such as "train", the labels are read too, and are required.
     """
+    if split and isinstance(data, tuple) and len(data) == 2 and is_matrix(data[0]):
+        return from_embeddings(*data, raw=options.raw)
     if isinstance(data, pd.DataFrame):
         if has_pixels(data):
             rows = data.to_dict("records")

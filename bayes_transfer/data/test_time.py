@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augmentation', 'kept_side', 'shrunk', 'augmented_batches']
 
-# %% ../../nbs/data/test_time.ipynb #ff902dc2
+# %% ../../nbs/data/test_time.ipynb #e1d2f19d
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -16,10 +16,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from .embeddings import are_embeddings, row_batches
 from .images import Picture, Pixels
 from .loader import as_tensor, in_threads
 
-# %% ../../nbs/data/test_time.ipynb #00ffdc2c
+# %% ../../nbs/data/test_time.ipynb #50b8da0b
 class Augmentation(NamedTuple):
     """One test-time augmentation: a central crop, then quarter turns, then a mirror image."""
 
@@ -56,7 +57,13 @@ def shrunk(pictures: Sequence[Picture], size: int) -> Iterator[Picture]:
 def augmented_batches(
     pictures: Sequence[Picture], size: int, augmentations: Sequence[Augmentation]
 ) -> Iterator[Tensor]:
-    """Yield ordered batches of shape (up to 32 images, augmentations, 3, size, size)."""
+    """Yield ordered batches of shape (up to 32 images, augmentations, 3, size, size).
+
+    Embeddings have no augmentations, and come as batches of rows.
+    """
+    if are_embeddings(pictures):
+        yield from row_batches(pictures)
+        return
     remaining = shrunk(pictures, size)
     while some := list(islice(remaining, 32)):
         yield torch.stack([as_tensor([a.of(each, size) for a in augmentations]) for each in some])

@@ -166,7 +166,7 @@ _AUTO_GPU = {"image_size": 224, "steps": 2000, "warm_up": 100, "chains": 3, "ext
 _AUTO_GPU |= {"test_crop": 224 / 256, "crop_area": 0.35, "lr": (0.0003, 0.001, 0.003)}
 _AUTO_GPU_SOURCE = replace(_LONG_SOURCE, image_size=224, batch_size=64, fisher_batches=150)
 
-# %% ../../nbs/experiments/presets.ipynb #2cd3f31d
+# %% ../../nbs/experiments/presets.ipynb #31c6f72a
 _PAPER_SIZES = {
     "cifar10": (10, 100, 1000, 10_000, 50_000),
     "cifar100": (10, 100, 1000, 10_000, 50_000),
@@ -243,8 +243,8 @@ CAN_SHOW = {
     "quick": _PIPELINE,
     "small": _PIPELINE,
     "auto_cpu": "It can show whether training the backbone helps, and how much of the source each "
-    "method keeps. With one seed, short runs and a small network, it cannot show a gap of a point or "
-    "two in error, nor test the paper's claims.",
+    "method keeps. With one seed, short runs and a small network, it cannot show a gap of a point "
+    "or two in error, nor test the paper's claims.",
     "auto_gpu": "It can show a gap of a point or two in error between tuned methods. With one "
     "training size and a shorter search than the paper's, it does not reproduce its tables.",
 }

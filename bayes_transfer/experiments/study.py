@@ -87,7 +87,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #9fb3db03
+# %% ../../nbs/experiments/study.ipynb #b056b8e2
 class Study:
     """A comparison of methods on one data set over training sizes and seeds, with cached runs.
 
@@ -175,7 +175,8 @@ class Study:
         recipe, source = self.recipe, self.priors.source
         sizes = ", ".join(f"{n or len(self.pool):,}" for n in self.sizes)
         lines = [
-            f"The preset is {self.preset_name}: {self.backbone.spec.name} at {recipe.image_size} px, "
+            f"The preset is {self.preset_name}: {self.backbone.spec.name} at "
+            f"{recipe.image_size} px, "
             f"{recipe.steps:,} steps on {sizes} images, {len(self.seeds)} seed(s), on "
             f"{self.hardware.describe()}.",
             f"The source is {self._source_name}."

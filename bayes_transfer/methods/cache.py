@@ -6,8 +6,9 @@
 __all__ = ['ClassProbs', 'NOTABLE', 'AT_ONCE', 'Folds', 'FeatureCache', 'cache_contents', 'cache_from_contents',
            'label_probabilities']
 
-# %% ../../nbs/methods/cache.ipynb #84bd78ed
+# %% ../../nbs/methods/cache.ipynb #410f63ad
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,20 +21,20 @@ from torch import Tensor
 from ..bayes.calibration import FEWEST_TO_CALIBRATE
 from ..bayes.clusters import find_clusters
 from ..bayes.label_noise import leave_one_out_probs
-from ..data.copies import copy_groups, merged
+from ..data.copies import INDEPENDENT, copy_groups, merged
 from ..data.groups import numbered
 from ..data.seen import SeenImages, Use, filters_in
 from ..data.test_time import Augmentation
 from .head_prior import HeadPrior, restored
 from .reading import DataSplits
 from .records import Chosen
-from ..networks.extractors import PLAIN
+from ..networks.extractors import PLAIN, normalised_groups
 from ..networks.heads import Scaling
 from ..uncertainty import Array
 from ..utils.progress import track
 from ..utils.splits import Indices, Split, Splitter
 
-# %% ../../nbs/methods/cache.ipynb #86c82a49
+# %% ../../nbs/methods/cache.ipynb #35ade657
 ClassProbs = dict[str, float]  # some classes' probabilities
 NOTABLE = 0.1  # with this share of images in clusters, folds that ignore them are scored too
 
@@ -68,6 +69,7 @@ class FeatureCache:
     fine_tuned: Mapping[str, ClassProbs] = field(default_factory=dict)
     clusters: Indices | None = None  # similar images share a number
     tag_counts: Indices | None = None  # how many tags there were when each image was labelled
+    folder: str = ""  # the working folder that relative `names` start from
 
     @classmethod
     def of(
@@ -76,8 +78,31 @@ class FeatureCache:
         """Build the cache of some data from its features under these test-time augmentations."""
         images, count = data.images, len(data.images)
         small = {name: block if name == PLAIN else block.half() for name, block in features.items()}
+        relative = any(
+            isinstance(p.source, Path) and not p.source.is_absolute() for p in images.pictures
+        )
+        folder = os.getcwd() if relative else ""
         copies = np.arange(count) if data.copies is None else data.copies
-        return cls(small, images.targets, images.names, data.seen, copies, augmentations, count)
+        return cls(
+            small,
+            images.targets,
+            images.names,
+            data.seen,
+            copies,
+            augmentations,
+            count,
+            folder=folder,
+        )
+
+    def located(self) -> Self:
+        """Return the cache with names that lead to its files from the present working folder."""
+        if self.folder in ("", os.getcwd()):
+            return self
+        whole = (os.path.normpath(os.path.join(self.folder, name)) for name in self.names)
+        names = [
+            new if os.path.exists(new) else old for old, new in zip(self.names, whole, strict=True)
+        ]
+        return replace(self, names=names, folder=os.getcwd())
 
     def __len__(self) -> int:
         return len(self.names)
@@ -95,11 +120,12 @@ class FeatureCache:
 
     def clustered(self, by_class: bool, strata: Indices | None = None) -> Self:
         """Return the cache with clusters found among the images that are in no named group."""
-        rows = np.flatnonzero(np.array(self.seen.groups) == "")
+        independent = np.char.startswith(self.seen.ids, INDEPENDENT)
+        rows = np.flatnonzero((np.array(self.seen.groups) == "") & ~independent)
         rows = rows[np.argsort(np.array(self.seen.ids)[rows], kind="stable")]  # in any file order
         clusters = np.arange(len(self))
         if len(rows):
-            names = sorted(self.features.keys() - {PLAIN, "pixels", "weights"})
+            names = sorted({*normalised_groups(self.features)} - {"pixels", "weights"})
             groups = (self.features[name][rows] for name in names)
             labels = self.targets[rows] if by_class else None
             found = find_clusters(groups, labels, None if strata is None else strata[rows])
@@ -175,17 +201,19 @@ class FeatureCache:
             },
             targets=np.concatenate([self.targets, other.targets]),
             names=self.names + other.names,
+            folder=self.folder or other.folder,
             seen=seen,
             copies=merged(copies, copy_groups(seen.fingerprints)),
             clusters=None,
             tag_counts=counts,
         )
 
-# %% ../../nbs/methods/cache.ipynb #1feb9228
+# %% ../../nbs/methods/cache.ipynb #dc050e07
 _LISTS = {
     "names": "names",
     "views": "augmentations",
     "chosen_with": "chosen_with",
+    "folder": "folder",
     "taught": "fine_tuned",
 }
 _ARRAYS = {

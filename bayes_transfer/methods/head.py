@@ -73,9 +73,9 @@ def under_prior(selection: Selection, prior: HeadPrior | None) -> HeadFit | None
         selection.chosen["sampling"] = "inherited"
     return heads
 
-# %% ../../nbs/methods/head.ipynb #35cb8d4e
+# %% ../../nbs/methods/head.ipynb #83fbefa1
 def _about_selection(selection: Selection, heads: HeadFit) -> str:
-    name = f"{heads.backbone.spec.name} at {heads.recipe.image_size} px"
+    name = heads.backbone.spec.at(heads.recipe.image_size)
     if selection.chosen.get("batchnorm") == "adapted":
         name += ", with BatchNorm's statistics adapted to the images"
     if heads.uses_prior or len(selection.scores) < 2:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_BYTES', 'HeadPrior', 'head_prior', 'restored', 'read_head_prior', 'backbone_for']
 
-# %% ../../nbs/methods/head_prior.ipynb #c1692b0a
+# %% ../../nbs/methods/head_prior.ipynb #817cd31e
 import copy
 import json
 from collections.abc import Mapping, Sequence
@@ -17,9 +17,12 @@ from typing import Any
 import timm
 from torch import Tensor
 
+from ..bayes import describe
+from ..data import embeddings
 from ..head_posterior import Laplace
 from ..networks import dinov2
 from ..networks.backbones import Backbone, open_backbone
+from ..networks.network import Spec
 from bayes_transfer.utils.files import (
     PathLike,
     check_stamp,
@@ -30,7 +33,7 @@ from bayes_transfer.utils.files import (
     write_tensors,
 )
 
-# %% ../../nbs/methods/head_prior.ipynb #34f17d86
+# %% ../../nbs/methods/head_prior.ipynb #c3d3205e
 @dataclass(frozen=True, eq=False)
 class HeadPrior:
     """A model's posterior over its head, for `fit(..., prior=)`. Get one from `model.prior()`.
@@ -63,11 +66,15 @@ class HeadPrior:
         return Laplace(mean, rows, curvature, self.info["precision"]).for_outputs(places)
 
     def __repr__(self) -> str:
-        info = self.info
-        return (
-            f"HeadPrior({info['task']}, {len(self.classes)} outputs, from {info['images']} images; "
-            f"{info['backbone']['name']} at {info['image_size']} px)"
-        )
+        info, backbone = self.info, self.info["backbone"]
+        features = Spec(backbone["name"], backbone["architecture"]).at(info["image_size"])
+        size = f"{len(self.classes)} outputs, from {info['images']} images"
+        return f"HeadPrior({info['task']}, {size}; {features})"
+
+    def _repr_html_(self) -> str:
+        laplace = self._laplace(range(len(self.classes)))
+        precisions = laplace.precision + laplace.curvature.mean() * laplace.rows.square().sum(1)
+        return describe.as_html(repr(self), self._tensors.values(), precisions, "precision")
 
 # %% ../../nbs/methods/head_prior.ipynb #a2b1c6d5
 MOST_BYTES = 3 * 10**6
@@ -123,7 +130,7 @@ def read_head_prior(path: Path) -> HeadPrior:
     check_stamp(header, "head_prior", path)
     return restored(tensors, header, path)
 
-# %% ../../nbs/methods/head_prior.ipynb #2a5fce0d
+# %% ../../nbs/methods/head_prior.ipynb #2d4b71ce
 def backbone_for(prior: HeadPrior, given: Backbone | None) -> Backbone:
     """Return the backbone that a head prior was fitted on, with the prior's stored tensors.
 
@@ -131,6 +138,8 @@ def backbone_for(prior: HeadPrior, given: Backbone | None) -> Backbone:
     """
     stored = prior.info["backbone"]
     name, advice = stored["name"], f"The prior is for a head on {stored['name']}"
+    if stored["architecture"] == embeddings.NAME and (given is None or given.spec.name != name):
+        raise ValueError(f"{advice}, so fit it to such embeddings, as in fit((X, y), prior=...).")
     if given is None and prior._backbone is not None:
         return prior._backbone
     if (

@@ -73,7 +73,7 @@ def useful_groups(
     weights, _ = learn_group_weights(offered, targets, splits, likelihood)
     return heaviest_groups(weights, {k: x.shape[1] for k, x in offered.items()}, len(targets), fits)
 
-# %% ../../nbs/methods/last_layer.ipynb #26b62a6e
+# %% ../../nbs/methods/last_layer.ipynb #cf520105
 MATERIAL = 0.02  # nats. Where every head is nearly always right, a smaller lead means nothing
 DOUBTFUL, CLEAR = 2, 4  # a prior's agreement with the labels, in standard errors
 
@@ -107,7 +107,7 @@ class LinearHeadFit(HeadFit):
     def group_weights(self) -> dict[str, float]:
         """The weights of the feature groups that are worth reading, learned on a sample."""
         cache, splits = self.cache, self.folds.splits
-        if self.fixed_weights is not None or not splits:
+        if self.fixed_weights is not None or not splits or len(cache.features) == 1:
             return self.fixed_weights or {}
         rows, some = selection_sample(self.strata, splits, self.splitter.seed)
         features = {name: group[rows] for name, group in cache.features.items()}
@@ -226,7 +226,8 @@ class LinearHeadFit(HeadFit):
         covariance, left_out = head_covariance(rows, cache.known_groups[anchors], *parts)
         if self.folds.ignoring_clusters:  # to match the held-out predictions
             _, left_out = head_covariance(rows, cache.groups[anchors], *parts)
-        return covariance, covariance(x).index_put_((torch.from_numpy(anchors),), left_out).numpy()
+        variances = torch.cat([covariance(part) for part in x.split(10_000)])
+        return covariance, variances.index_put_((torch.from_numpy(anchors),), left_out).numpy()
 
     def _calibration(self, variances: Array) -> Calibration:
         """Calibrate the best head on its cross-validated predictions.
@@ -247,6 +248,11 @@ class LinearHeadFit(HeadFit):
         )
         temperature = self.task.likelihood.temperature(*every, cautious=True)
         return found._replace(softmax_temperature=temperature)
+
+    def out_of_fold(self) -> tuple[Indices, Array, Array, Calibration]:
+        """Return the held-out rows, their predictions and variances, and the calibration."""
+        (mean, rows), variances = _pooled(self.best, self.folds.splits), self._covariance()[1]
+        return rows, mean, variances[rows], self._calibration(variances)
 
     def _fit(self) -> tuple[Posterior, Chosen]:
         best, (covariance, variances) = self.best, self._covariance()

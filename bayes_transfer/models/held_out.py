@@ -94,7 +94,7 @@ def to_calibrate(images: ImageDataset, overlap: Overlap) -> Indices:
         )
     return new
 
-# %% ../../nbs/models/held_out.ipynb #3eeeb8bc
+# %% ../../nbs/models/held_out.ipynb #e8724739
 @dataclass(frozen=True, eq=False)
 class _Watched(Picture):
     note: Callable[[tuple[str, Hashes]], None] = print
@@ -109,6 +109,8 @@ def watched(images: ImageDataset) -> tuple[ImageDataset, Callable[[], Fingerprin
 
     It returns the wrapped images, and a function that gives the fingerprints once all are opened.
     """
+    if images.embedded:
+        return images, partial(Fingerprints.of, images.pictures)
     found = dict[int, tuple[str, Hashes]]()
     pictures = [
         _Watched(**vars(picture), note=partial(found.__setitem__, row))

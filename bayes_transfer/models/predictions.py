@@ -4,14 +4,16 @@
 
 # %% auto #0
 __all__ = ['NO_POSTERIOR', 'Variances', 'BasePredictions', 'cost_table', 'IntegerSet', 'Predictions', 'Outputs', 'outputs',
-           'variances_of', 'predict_classes']
+           'variances_of', 'class_predictions', 'rows_of']
 
-# %% ../../nbs/models/predictions.ipynb #5c9d2a84
+# %% ../../nbs/models/predictions.ipynb #b7960489
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product, zip_longest
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -20,14 +22,18 @@ from numpy.typing import NDArray
 
 from ..bayes.calibration import Calibration, mass_above
 from ..data.dataset import ImageDataset
+from ..data.embeddings import BATCH
+from ..data.images import Picture
 from ..head_posterior import unfamiliar_threshold
 from ..methods.posterior import Posterior
+from ..reports import display
 from ..training.settings import Recipe
-from ..uncertainty import Array, entropy
+from ..uncertainty import Array, entropy, scores
 from ..utils.checks import listing, number, one_of
+from ..utils.files import legible
 from ..utils.progress import track
 
-# %% ../../nbs/models/predictions.ipynb #b9f58e50
+# %% ../../nbs/models/predictions.ipynb #f80a2fda
 NO_POSTERIOR = (
     "needs the posterior over a head, and this model has none: it ran chains or a named method, or "
     "was stored by an earlier release. Fit it again with the default, bt.fit(images), and if you "
@@ -45,14 +51,97 @@ class Variances(NamedTuple):
     @property
     def flags(self) -> NDArray[np.bool_]:
         """Whether each variance exceeds that of all but `false_alarms` of the training images."""
-        return np.asarray(self.found > unfamiliar_threshold(self.usual, self.false_alarms))
+        return ~np.asarray(self.found <= unfamiliar_threshold(self.usual, self.false_alarms))
 
-# %% ../../nbs/models/predictions.ipynb #dbef20b7
-@dataclass(frozen=True, eq=False)
+# %% ../../nbs/models/predictions.ipynb #122c02a8
+@dataclass(frozen=True, eq=False, repr=False)
 class BasePredictions:
-    """The base of every task's predictions, which flags images unlike the training ones."""
+    """The base of every task's predictions, which have a row for each of `paths`.
 
+    Indexing by a number, a slice, a list or a boolean mask gives the predictions of those rows.
+    After `on_error="skip"`, `errors` says for each row why it could not be read, or is None.
+    """
+
+    _by_row: ClassVar[tuple[str, ...]] = ()  # a task's own fields that have a row for each image
+    paths: list[str] = field(repr=False, kw_only=True)
+    errors: list[str | None] = field(default_factory=list, repr=False, kw_only=True)
     _variances: Variances | None = field(default=None, repr=False, kw_only=True)
+    _pictures: Sequence[Picture] = field(default=(), repr=False, kw_only=True)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def __getitem__(self, rows: Any) -> Self:
+        rows = rows if isinstance(rows, slice) else np.asarray(rows, None if np.size(rows) else int)
+        chosen, parts = np.atleast_1d(np.arange(len(self))[rows]), dict[str, Any]()
+        for name in ("paths", "errors", "_pictures", *self._by_row):
+            if isinstance(whole := getattr(self, name), np.ndarray):
+                parts[name] = whole[chosen]
+            elif whole:
+                parts[name] = [whole[row] for row in chosen]
+        if self._variances:
+            parts["_variances"] = self._variances._replace(found=self._variances.found[chosen])
+        return replace(self, **parts)
+
+    def _marked(self, problems: Sequence[ValueError | None]) -> Self:
+        """Empty the rows of the images that have a problem, and return them with the messages."""
+        rows = [row for row, problem in enumerate(problems) if problem]
+        parts = [getattr(self, name) for name in self._by_row]
+        for part, row in product(
+            parts + ([self._variances.found] if self._variances else []), rows
+        ):
+            part[row] = np.nan if isinstance(part, np.ndarray) else None
+        return replace(self, errors=[problem and str(problem) for problem in problems])  # type: ignore[misc]
+
+    def _unless_bad(
+        self, answers: list[Any], instead: Callable[[], Any] = lambda: None
+    ) -> list[Any]:
+        pairs = zip_longest(answers, self.errors)
+        return [instead() if error else answer for answer, error in pairs]
+
+    def _frame(
+        self, columns: Mapping[str, Any], by_class: pd.DataFrame | None = None
+    ) -> pd.DataFrame:
+        """Tabulate the paths, a task's own columns, any errors, and a column for each class."""
+        errors = {"error": self.errors} if self.errors else {}
+        own = pd.DataFrame({"path": self.paths, **columns, **self._unfamiliar_columns(), **errors})
+        return own if by_class is None else pd.concat([own, by_class], axis=1)
+
+    def _captions(self) -> list[str]:
+        """Put each row's prediction in a few words."""
+        raise NotImplementedError
+
+    def _drawn(self) -> dict[str, Any]:
+        """Return what a notebook draws over the pictures."""
+        return {}
+
+    def __repr__(self) -> str:
+        pairs = zip(
+            self.paths,
+            self[:3]._unless_bad(self[:3]._captions(), lambda: "unreadable"),
+            strict=False,
+        )
+        some = "; ".join(f"{Path(path).name}: {said}" for path, said in pairs)
+        return legible(
+            f"{type(self).__name__}({len(self):,} images. {some}{'; ...' * (len(self) > 3)})"
+        )
+
+    def _repr_html_(self) -> str:
+        some = self[: display.SHOWN]
+        flags = some.unfamiliar if some._variances else np.zeros(len(some), bool)
+        captions = [
+            [said, *["unfamiliar"] * int(odd)]
+            for said, odd in zip(some._captions(), flags, strict=True)
+        ]
+        title = f"Predictions for {len(self):,} images" + f": the first {len(some)}" * (
+            len(some) < len(self)
+        )
+        return display.gallery_html(
+            title,
+            some._pictures,
+            some._unless_bad(captions, lambda: ["unreadable"]),
+            **some._drawn(),
+        )
 
     @property
     def unfamiliar(self) -> NDArray[np.bool_]:
@@ -102,7 +191,7 @@ def cost_table(costs: Any, classes: Sequence[str]) -> pd.DataFrame:
         )
     return table
 
-# %% ../../nbs/models/predictions.ipynb #55eb2ac1
+# %% ../../nbs/models/predictions.ipynb #ea614e8b
 class IntegerSet(set[int]):
     """A set of integer labels that also matches them as text, as a folder's name gives them."""
 
@@ -113,27 +202,33 @@ class IntegerSet(set[int]):
         return repr(set(self))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Predictions(BasePredictions):
     """A classifier's predictions, with prediction sets, decisions and uncertainties.
 
     `probs` has a row for each of `paths`, and a column for each of `classes`.
     """
 
+    _by_row = ("probs", "_averaged", "_sample_entropy")
     classes: list[Any]
-    paths: list[str] = field(repr=False)
     probs: Array = field(repr=False)
     _averaged: Array = field(repr=False)  # before calibration
     _sample_entropy: Array = field(repr=False)
     _calibration: Calibration = field(repr=False)
 
-    def __len__(self) -> int:
-        return len(self.paths)
+    def _captions(self) -> list[str]:
+        return [
+            f"{label} ({sure:.0%})"
+            for label, sure in zip(self.labels, self.probs.max(1), strict=True)
+        ]
+
+    def _scores(self, labels: Array) -> dict[str, Any]:
+        return scores(self.probs, labels)
 
     @property
     def labels(self) -> list[Any]:
         """The most probable class of each image."""
-        return [self.classes[i] for i in self._averaged.argmax(1)]
+        return self._unless_bad([self.classes[i] for i in self._averaged.argmax(1)])
 
     def sets(self, coverage: float = 0.9, per_class: bool = False) -> list[set[Any]]:
         """Return conformal prediction sets, which hold the true class for `coverage` of images.
@@ -153,7 +248,9 @@ class Predictions(BasePredictions):
             strange = self._variances.flags
             kept[strange] |= mass_above(torch.from_numpy(self.probs[strange])).numpy() < coverage
         kind = IntegerSet if isinstance(self.classes[0], int) else set
-        return [kind(self.classes[i] for i in np.flatnonzero(row)) for row in kept]
+        return self._unless_bad(
+            [kind(self.classes[i] for i in np.flatnonzero(row)) for row in kept], kind
+        )
 
     def _least_by_class(self, coverage: float) -> Array:
         least = self._calibration.class_thresholds(coverage, len(self.classes))
@@ -176,7 +273,7 @@ class Predictions(BasePredictions):
         named = {str(label): label for label in self.classes}
         table = cost_table(costs, list(named))
         answers = table.columns[(self.probs @ table.to_numpy(float)).argmin(1)]
-        return [named.get(answer, answer) for answer in answers]
+        return self._unless_bad([named.get(answer, answer) for answer in answers])
 
     def to_frame(self) -> pd.DataFrame:
         """Tabulate each image's label, confidence, uncertainty and class probabilities.
@@ -186,20 +283,18 @@ class Predictions(BasePredictions):
         total = entropy(self.probs)
         information = (entropy(self._averaged) - self._sample_entropy).clip(0, total)
         columns = {
-            "path": self.paths,
-            "label": self.labels,
+            "label": pd.Series(self.labels, dtype=object if self.errors else None),
             "confidence": self.probs.max(1),
             "entropy": total,
             "expected_entropy": total - information,
             "mutual_information": information,
-            **self._unfamiliar_columns(),
         }
         by_class = pd.DataFrame(
             self.probs, columns=[f"p_{name}" for name in self.classes], copy=False
         )
-        return pd.concat([pd.DataFrame(columns), by_class], axis=1)
+        return self._frame(columns, by_class)
 
-# %% ../../nbs/models/predictions.ipynb #9897fb3f
+# %% ../../nbs/models/predictions.ipynb #1cc8c356
 class Outputs(NamedTuple):
     """A posterior's predictions for a whole dataset, as arrays with a row for each image."""
 
@@ -223,7 +318,9 @@ def outputs(
     ]
     batches, done = posterior.over(images.pictures, recipe), 0
     try:
-        for batch in track(batches, -(-len(images) // 32), "predicting"):
+        for batch in track(
+            batches, -(-len(images) // (BATCH if images.embedded else 32)), "predicting"
+        ):
             rows, done = slice(done, done + len(batch.probs)), done + len(batch.probs)
             for whole, part in zip(found, batch, strict=True):
                 whole[rows] = part.numpy()
@@ -244,16 +341,13 @@ def variances_of(posterior: Posterior, found: Array, false_alarms: float) -> Var
     )
 
 
-def predict_classes(
-    posterior: Posterior,
-    recipe: Recipe,
-    classes: list[Any],
-    images: ImageDataset,
-    false_alarms: float = 0.05,
+def class_predictions(
+    classes: list[Any], images: ImageDataset, found: Outputs, calibration: Calibration
 ) -> Predictions:
-    """Predict the images' class probabilities with a posterior, and wrap them as `Predictions`."""
-    probs, averaged, entropies, variances = outputs(
-        posterior, recipe, len(classes), images, false_alarms
-    )
-    parts = probs, averaged, entropies, posterior.calibration
-    return Predictions(classes, images.names, *parts, _variances=variances)
+    """Wrap a posterior's outputs for some images as `Predictions`."""
+    return Predictions(classes, *found[:3], calibration, **rows_of(images, found.variances))
+
+
+def rows_of(images: ImageDataset, variances: Variances | None) -> dict[str, Any]:
+    """Return the fields that the predictions of every task have, for these images."""
+    return {"paths": images.names, "_pictures": images.pictures, "_variances": variances}

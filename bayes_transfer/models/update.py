@@ -114,7 +114,7 @@ def _advice(cache: FeatureCache, unfamiliar: Array) -> list[str]:
     )
     return [advice] * bool(reasons)
 
-# %% ../../nbs/models/update.ipynb #20049c04
+# %% ../../nbs/models/update.ipynb #6e5fd1ee
 # What the record says of the backbone, which an update leaves as it is.
 _OF_THE_BACKBONE = "backbone image_size batchnorm screened sampling steps optimizer".split()
 _OF_THE_BACKBONE += ["temperature", "mean_variance", "fine_tuning_gain"]
@@ -124,12 +124,13 @@ def _record(
     state: ModelState, details: FitDetails, cache: FeatureCache, classes: Sequence[str]
 ) -> Record:
     record: Any = copy.deepcopy(state.record)
-    keys = _OF_THE_BACKBONE + ["scale"] * bool(cache.fine_tuned)  # otherwise it is a head prior's
+    tuned = bool(state.cache and state.cache.fine_tuned)
+    keys = _OF_THE_BACKBONE + ["scale"] * tuned  # otherwise it is a head prior's
     kept = {key: value for key, value in record["chosen"].items() if key in keys}
     record["chosen"] = kept | details.chosen
     record["data"] |= {"images": len(cache), "classes": len(classes)}
     record["data"]["fingerprint"] = digest(cache.seen.ids, torch.tensor(cache.targets), classes)
-    if not cache.fine_tuned:  # or any prior is the one that its backbone was fine-tuned under
+    if not tuned:  # or any prior is the one that its backbone was fine-tuned under
         record["prior"] = prior_record(details.prior)
     record |= {"updates": record.get("updates", 0) + 1, "versions": versions()}
     record.pop("key", None)  # no call of `fit` gives this model
@@ -147,7 +148,7 @@ def _record(
 def updated_state(
     state: ModelState,
     cache: FeatureCache,
-    images: ImageDataset,
+    images: ImageDataset | None,
     groups: Sequence[str],
     skip_unreadable: bool,
 ) -> ModelState:
@@ -156,14 +157,22 @@ def updated_state(
     The head is fitted again on the cached features of the old images and those of the new ones.
     The backbone does not change, so no old file is read.
     """
-    task, watch, classes = state.task, Stopwatch(), list(images.classes)
+    task, watch, classes = (
+        state.task,
+        Stopwatch(),
+        list(images.classes if images else state.classes),
+    )
     if added := [name for name in classes if name not in state.classes]:
         log.info(f"  New {task.noun}: {listing(added, 100)}")
     cache = task.with_classes(cache, state.classes, classes)
-    if added and task.by_pixel:  # flips are unchecked for a new class, which may be left or right
+    if (
+        images and added and task.by_pixel
+    ):  # flips are unchecked for a new class, which may be left or right
         state = state._replace(recipe=replace(state.recipe, flip=False), reading=images.reading)
-    cache, unfamiliar = _taken_in(state, cache, images, groups, skip_unreadable)
-    notes = _advice(cache, unfamiliar[: 0 if added else None])
+    notes = []
+    if images:
+        cache, unfamiliar = _taken_in(state, cache, images, groups, skip_unreadable)
+        notes = [] if images.embedded else _advice(cache, unfamiliar[: 0 if added else None])
     cache, classes = task.without_empty_classes(replace(cache, clusters=None), classes)
     splitter = Splitter(state.recipe.val_fraction, state.record["seed"])
     parts = {"task": task, "classes": classes, "recipe": state.recipe, "splitter": splitter}

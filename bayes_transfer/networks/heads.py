@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scaling', 'ProbeLayout', 'MultiLayerProbe', 'multi_layer_probe']
 
-# %% ../../nbs/networks/heads.ipynb #d73ad6fe
+# %% ../../nbs/networks/heads.ipynb #7f5b09e1
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -16,9 +16,9 @@ from ..bayes.logistic import total_std, with_bias
 from ..data.images import Picture
 from ..data.test_time import Augmentation, augmented_batches
 from .backbones import Backbone
-from .extractors import PLAIN, FeatureExtractor
+from .extractors import FeatureExtractor, normalised_groups
 
-# %% ../../nbs/networks/heads.ipynb #20fbf34d
+# %% ../../nbs/networks/heads.ipynb #c7da74fb
 class Scaling(NamedTuple):
     """Which feature groups a head reads, and how they are centred and scaled."""
 
@@ -40,7 +40,7 @@ class Scaling(NamedTuple):
     @classmethod
     def even(cls, features: Mapping[str, Tensor]) -> Self:
         """Fit a scaling that weights all the feature groups equally, leaving out `plain`."""
-        names = [name for name in features if name != PLAIN]
+        names = normalised_groups(features)
         return cls.of(features, dict.fromkeys(names, 1 / len(names)))
 
     def __call__(self, features: Mapping[str, Tensor]) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Spec', 'as_map', 'pooled', 'Network']
 
-# %% ../../nbs/networks/network.ipynb #c28a7cb7
+# %% ../../nbs/networks/network.ipynb #d177081b
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..data import embeddings
 from ..data.images import Picture
 from ..data.loader import centre_batches
 
-# %% ../../nbs/networks/network.ipynb #36cba834
+# %% ../../nbs/networks/network.ipynb #ea815b85
 @dataclass(frozen=True)
 class Spec:
     """What a file stores about a backbone: its architecture, normalisation and named layers.
@@ -33,6 +34,12 @@ class Spec:
     classifier: str = ""  # the name of the layer that was taken off a module
     layers: tuple[str, ...] = ()  # the inner layers that are read, where they are named
     output: str = ""  # the layer that gives the last features, where it is named
+
+    def at(self, image_size: int) -> str:
+        """Name the backbone with the size of its images, which embeddings do not have."""
+        return (
+            self.name if self.architecture == embeddings.NAME else f"{self.name} at {image_size} px"
+        )
 
 # %% ../../nbs/networks/network.ipynb #e9d244a1
 def as_map(output: Tensor) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEMPLATE', 'Rows', 'SHOWN', 'Table', 'Gallery', 'Content', 'embedded', 'gallery', 'unfamiliar_gallery', 'render']
 
-# %% ../../nbs/reports/html.ipynb #5def1a5e
+# %% ../../nbs/reports/html.ipynb #c300188d
 import base64
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import BytesIO
@@ -18,11 +18,12 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from ..data.dataset import ImageDataset
+from ..data.images import Picture
 from ..models.predictions import BasePredictions
 from ..uncertainty import Array
 from ..utils.files import legible
 
-# %% ../../nbs/reports/html.ipynb #3153f92b
+# %% ../../nbs/reports/html.ipynb #6ec44230
 TEMPLATE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
@@ -37,7 +38,8 @@ figure { display: inline-block; width: 136px; margin: 0 8px 10px 0; vertical-ali
 </style>
 <h1>Model report</h1>
 {% if caveat %}<p style="background: #fff3cd; padding: .6em"><b>{{ caveat }}</b></p>{% endif %}
-<p>{{ model }} on {{ count }} images of {{ name }}. <b>{{ verdict }}</b></p>
+<p>{{ model }} on {% if count %}{{ count }} images of {% endif %}{{ name }}.
+<b>{{ verdict }}</b></p>
 {% for title, note, rows in tables %}<h2>{{ title }}</h2><p>{{ note }}</p><table>
 {% for row in rows %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}
 </table>{% endfor %}
@@ -93,7 +95,14 @@ def embedded(picture: Figure | Array) -> str:
         Image.fromarray(picture).save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-# %% ../../nbs/reports/html.ipynb #d194b80e
+# %% ../../nbs/reports/html.ipynb #c16d65da
+def _thumbnail(picture: Picture) -> str:
+    try:
+        return embedded(picture.centre(136))
+    except ValueError:  # it is an embedding, or a training file that has gone
+        return ""
+
+
 def gallery(
     title: str,
     images: ImageDataset,
@@ -103,9 +112,7 @@ def gallery(
 ) -> Gallery:
     """Make a gallery of up to `SHOWN` of the images at `rows`, with captions and file names."""
     pictures = {row: images.pictures[row] for row in list(rows)[:SHOWN]}
-    entries = [
-        (embedded(p.centre(136)), [*caption(i), Path(p.name).name]) for i, p in pictures.items()
-    ]
+    entries = [(_thumbnail(p), [*caption(i), Path(p.name).name]) for i, p in pictures.items()]
     return Gallery(title, note, entries)
 
 

@@ -53,10 +53,10 @@ def _by_name(title: str, note: str, columns: Mapping[str, Mapping[str, float]]) 
     rows = [(name, *(_shown(column[name]) for column in columns.values())) for name in names]
     return Table(title, note, [("", *columns), *rows])
 
-# %% ../../nbs/reports/other_pages.ipynb #8d725906
-def tag_page(model: Any, images: ImageDataset) -> Content:
+# %% ../../nbs/reports/other_pages.ipynb #4a5f1af2
+def tag_page(model: Any, images: ImageDataset, held_out: Any = None) -> Content:
     """Build a multi-label model's report: scores by tag, reliability and the worst mistakes."""
-    found = model.predict(images)
+    found = held_out or model.predict(images)
     scores, misses = found._scores(truth := images.targets), found.probs - truth
     known, misses = ~np.isnan(truth), np.nan_to_num(misses)
     counts = dict(zip(found.classes, np.nansum(truth, 0), strict=True))
@@ -85,7 +85,7 @@ def tag_page(model: Any, images: ImageDataset) -> Content:
     verdict = f"It has every tag right for {1 - len(rows) / len(images):.0%} of them."
     return Content(verdict, [_scores(scores), by_tag], {"Reliability": figure}, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #29e11371
+# %% ../../nbs/reports/other_pages.ipynb #a0286331
 def _interval_rows(found: Any, truth: Any) -> Rows:
     rows: Rows = []
     for coverage in (0.5, 0.8, 0.9, 0.95):
@@ -98,9 +98,9 @@ def _interval_rows(found: Any, truth: Any) -> Rows:
     return rows
 
 
-def number_page(model: Any, images: ImageDataset) -> Content:
+def number_page(model: Any, images: ImageDataset, held_out: Any = None) -> Content:
     """Build a regressor's report: scores, interval coverage and the worst mistakes."""
-    found = model.predict(images)
+    found = held_out or model.predict(images)
     scores, truth = found._scores(images.targets), images.targets[:, 0]
     figure, (axis,) = panels(1, 5.5, 4.5)
     axis.scatter(found.values, truth, 12)
@@ -125,14 +125,14 @@ def number_page(model: Any, images: ImageDataset) -> Content:
     plots: dict[str, Figure] = {"Predicted against true": figure}
     return Content(verdict, [_scores(scores), intervals], plots, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #dfb261ba
+# %% ../../nbs/reports/other_pages.ipynb #23784e27
 def _wrong_share(found: Any, images: ImageDataset) -> float:
     assert images.masks is not None
     known = (truth := images.masks[0].open()) != IGNORED
     return float((found.masks[0] != truth)[known].sum() / max(known.sum(), 1))
 
 
-def mask_page(model: Any, images: ImageDataset) -> Content:
+def mask_page(model: Any, images: ImageDataset, held_out: Any = None) -> Content:
     """Build a segmenter's report: scores by class, example masks and the worst ones.
 
     Images are predicted one at a time, so that only a few masks are ever held.
@@ -150,5 +150,5 @@ def mask_page(model: Any, images: ImageDataset) -> Content:
     plots = {"Some of the images": model.plot(images)}
     plots["The worst"] = model.plot(images.subset(np.argsort(wrong)[::-1][:4]))
     verdict = f"It has {scores['pixel_accuracy']:.1%} of the pixels right."
-    galleries = unfamiliar_gallery(images, BasePredictions(_variances=joined))
+    galleries = unfamiliar_gallery(images, BasePredictions(paths=images.names, _variances=joined))
     return Content(verdict, tables, {}, galleries, plots)

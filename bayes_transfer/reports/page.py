@@ -181,16 +181,21 @@ def _explained(model: Model, images: ImageDataset, found: Predictions, neighbour
     note += " The nearest is a training image." * neighbours
     return Gallery("Why it made the worst mistakes", note, entries)
 
-# %% ../../nbs/reports/page.ipynb #ea33d63b
+# %% ../../nbs/reports/page.ipynb #bdaa0cb2
 def page(
-    model: Any, images: ImageDataset, others: ImageDataset | None, training_images: bool
+    model: Any,
+    images: ImageDataset,
+    held_out: Predictions | None,
+    others: ImageDataset | None,
+    training_images: bool,
 ) -> Content:
     """Build a classifier's report: scores, calibration, prediction sets and galleries.
 
+    `held_out` are cross-validated predictions, in place of the model's own.
     `others` are out-of-distribution images, to test the uncertainty on. With `training_images`,
     some training images are shown and named.
     """
-    found, strangers = model.predict(images), model.predict(others) if others else None
+    found, strangers = held_out or model.predict(images), model.predict(others) if others else None
     labels, predicted, confidence = images.strata, found.probs.argmax(1), found.probs.max(1)
     correct, classes = predicted == labels, len(found.classes)
     curve = uncertainty.risk_coverage(confidence, correct)
@@ -214,7 +219,8 @@ def page(
     confusion = figures.confusion(counts, [legible(str(name)) for name in found.classes])
     plots = {"Reliability, and error when deferring": figure, "Confusion matrix": confusion}
     galleries = _extremes(images, found) + unfamiliar_gallery(images, found)
-    galleries.insert(1, _explained(model, images, found, training_images))
+    if not (held_out or images.embedded):
+        galleries.insert(1, _explained(model, images, found, training_images))
     galleries += (
         unfamiliar_gallery(others, strangers, "The other images") if others and strangers else []
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write']
 
-# %% ../../nbs/reports/report.ipynb #bbddedaf
+# %% ../../nbs/reports/report.ipynb #f7c3e68c
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from typing import Any
 from ..data.dataset import ImageDataset
 from ..methods.summary import about_clusters, in_words
 from ..models.clusters import cluster_pictures
+from ..models.cross_validated import CAVEAT
+from ..models.held_out import Scored
 from ..models.model import Model
 from .html import Content, Gallery, Rows, Table, embedded, render
 from ..utils.files import PathLike, write_text
 
-# %% ../../nbs/reports/report.ipynb #812f844c
+# %% ../../nbs/reports/report.ipynb #ccdd7a96
 def _estimates(model: Model) -> list[Table]:
     """Tabulate the model's cross-validated estimates from its training images, if it has any."""
     chosen = model.record["chosen"]
@@ -51,18 +53,25 @@ def write(
     model: Model,
     data: Any,
     path: PathLike,
-    page: Callable[[Any, ImageDataset], Content],
+    page: Callable[[Any, ImageDataset, Any], Content],
     groups: Any,
     training_images: bool,
 ) -> Path:
     """Write a model's HTML report on `data`, and return its path.
 
-    `page` builds the task's own content from the model and the images to score.
+    `page` builds the task's own content from the model, the images to score and, if `data` is
+    None, their cross-validated predictions.
     """
     path = model._check_output(path, data)
-    scored = model._to_report(data, groups)
-    model._check_output(path, scored.images)
-    content = page(model, scored.images)
+    if data is not None:
+        scored = model._to_report(data, groups)
+        model._check_output(path, scored.images)
+        content = page(model, scored.images, None)
+    elif held_out := model._cross_validated():
+        scored, content = Scored(held_out[0], 0, True, CAVEAT), page(model, *held_out)
+    else:  # only the recorded scores are left
+        scored = Scored(ImageDataset("its training set", []), 0, True, CAVEAT)
+        content = Content(f"It has {in_words(model._estimate())}.", [], {}, [])
     content.tables[1:1] = _estimates(model)
     if training_images:
         content.galleries.extend(_clusters(model))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PARTS', 'CONVENTIONS', 'load_prior', 'unpacked_prior', 'load_backbone_prior', 'export_prior']
 
-# %% ../../nbs/source/loading.ipynb #f13904d6
+# %% ../../nbs/source/loading.ipynb #c1e3b959
 import re
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -27,6 +27,7 @@ from bayes_transfer.bayes.prior_files import (
 )
 from ..bayes.updates import LearnedPrior
 from ..kronecker import KroneckerPrior
+from ..networks.hub import is_hub_id
 from ..prior import GaussianPrior
 from ..utils.checks import number, one_of, whole
 from ..utils.files import PathLike, atomic, format_of, read_torch, stamp
@@ -122,7 +123,7 @@ def _read_four(
         blocks, buffers, {"method": "swag", "backbone": spec, "convention": convention}
     )
 
-# %% ../../nbs/source/loading.ipynb #def5fbd1
+# %% ../../nbs/source/loading.ipynb #9a4eb348
 def _from_hub(repository: str) -> Path:
     try:
         return Path(hf_hub_download(repository, HUB_FILE))
@@ -139,8 +140,7 @@ def _locate(name: PathLike) -> Path:
         return path / HUB_FILE
     if path.is_file():
         return path
-    is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)
-    if is_id and not path.exists() and path.suffix not in (".safetensors", ".pt"):
+    if is_hub_id(name) and path.suffix not in (".safetensors", ".pt"):
         return _from_hub(str(name))
     raise FileNotFoundError(
         f"There is no prior at {name}. Give a file, a folder with {HUB_FILE}, a Hub id, or the "

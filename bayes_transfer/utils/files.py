@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'VERSIONS', 'data_root', 'cache_root', 'check_not_an_input', 'writable_folder', 'temporary_folder',
-           'scratch', 'copy_permissions', 'atomic', 'legible', 'write_text', 'unescaped', 'as_csv', 'stamp',
+           'scratch', 'copy_permissions', 'atomic', 'growing', 'legible', 'write_text', 'unescaped', 'as_csv', 'stamp',
            'check_stamp', 'Damaged', 'damaged', 'write_record', 'read_record', 'read_if_whole', 'write_tensors',
            'read_tensors', 'format_of', 'is_torch_file', 'read_torch', 'digest']
 
-# %% ../../nbs/utils/files.ipynb #2d2b460d
+# %% ../../nbs/utils/files.ipynb #931ce1c9
 import hashlib
 import json
 import os
@@ -22,7 +22,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 from filelock import FileLock
@@ -30,10 +30,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-# %% ../../nbs/utils/files.ipynb #78a695c6
+# %% ../../nbs/utils/files.ipynb #db04008f
 PathLike = str | os.PathLike[str]
 VERSIONS = {"prior": 2, "model": 4, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
-VERSIONS |= {"head_prior": 1, "export": 2, "kronecker_prior": 1, "posterior": 1}
+VERSIONS |= {"head_prior": 1, "export": 2, "kronecker_prior": 1, "posterior": 1, "labels": 1}
 
 
 def _folder(variable: str, default: str) -> Path:
@@ -152,7 +152,31 @@ def atomic(path: Path) -> Iterator[Path]:
         copy_permissions(permissions, temporary)
         temporary.replace(target)
 
-# %% ../../nbs/utils/files.ipynb #cc46a90b
+# %% ../../nbs/utils/files.ipynb #7f38b4c4
+@contextmanager
+def growing(path: Path) -> Iterator[TextIO]:
+    """Yield a text file that is `<path>.partial` while it is written, and becomes `path` after.
+
+    It can be read meanwhile. If the block fails, what was written stays under that name.
+    """
+    if path.exists() and not path.is_file():  # a pipe or a device, or a folder to refuse
+        with atomic(path), path.open("w", encoding="utf-8", newline="") as file:
+            yield file
+        return
+    target = path.resolve()
+    with (partial := target.with_name(f"{target.name}.partial")).open(
+        "w", encoding="utf-8", newline=""
+    ) as file:
+        if target.exists():
+            copy_permissions(target.stat(), partial)
+        try:
+            yield file
+        finally:
+            if not file.tell():
+                partial.unlink()
+    partial.replace(target)
+
+
 def legible(text: str) -> str:
     """Escape what UTF-8 cannot encode in `text`, such as the stray bytes of a file name."""
     return text.encode("utf-8", "backslashreplace").decode()
@@ -163,7 +187,7 @@ def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(legible(text), encoding="utf-8", newline="")
 
-# %% ../../nbs/utils/files.ipynb #01577031
+# %% ../../nbs/utils/files.ipynb #50db665c
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 
@@ -172,7 +196,7 @@ def unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-def as_csv(frame: Any) -> str:
+def as_csv(frame: Any, header: bool = True) -> str:
     """Format a DataFrame as CSV text that is safe to open in a spreadsheet.
 
     Text that would run as a formula gets a leading apostrophe, and lists are joined with |.
@@ -187,7 +211,7 @@ def as_csv(frame: Any) -> str:
     texts = {name: frame[name].map(inert) for name in frame.select_dtypes(exclude="number")}
     safe = frame.assign(**texts).rename(columns=inert)
     # A carriage return is only quoted if rows end in one, so they do until the cells are written.
-    text = safe.to_csv(index=False, lineterminator="\r\n")
+    text = safe.to_csv(index=False, header=header, lineterminator="\r\n")
     return re.sub(r'("[^"]*")|\r', r"\1", text)
 
 # %% ../../nbs/utils/files.ipynb #239796ed
