@@ -85,11 +85,11 @@ def scores(probs: Array, labels: Array) -> dict[str, float]:
         "overconfidence": float(confidence.mean() - correct.mean()),
     }
 
-# %% ../nbs/06_uncertainty.ipynb #3805b048
+# %% ../nbs/06_uncertainty.ipynb #e2964ac9
 def _pieces(probs: Array) -> Iterator[slice]:
     """Slice the rows into about a million probabilities each, so that temporaries stay small."""
     rows = max(1, 2**20 // probs.shape[1])
-    return (slice(start, start + rows) for start in range(0, len(probs), rows))
+    return (slice(start, start + rows) for start in range(0, len(probs) or 1, rows))
 
 
 def tempered(probs: Array, temperature: float) -> Array:

@@ -188,12 +188,14 @@ def passing_blow_up(device: str) -> str:
     """A loss that blows up for one step, between two looks at it, must still stop the run."""
     (net, _, new), steps = _two_tasks(), count()
 
-    def loss(logits: Tensor, labels: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(logits, labels) + 1e6 * (next(steps) == 12)
+    def spike(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
+        now = logits.requires_grad and next(steps) == 12
+        return logits + 1e6 * now * torch.arange(logits.shape[1], device=logits.device)
 
+    net.register_forward_hook(spike)
     prior = bt.GaussianPrior.isotropic(net, 1.0)
     try:
-        bt.transfer(net, new, prior, scale=1.0, epochs=15, loss=loss, device=device)
+        bt.transfer(net, new, prior, scale=1.0, epochs=15, device=device)
     except Diverged as error:
         return str(error)
     raise AssertionError("the run was returned as a result")

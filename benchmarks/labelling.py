@@ -146,7 +146,8 @@ def speed() -> dict[str, float]:
         with TemporaryDirectory() as name, patch.dict(os.environ, BAYES_TRANSFER_CACHE=name):
             (folder := Path(name) / "photos").mkdir()
             linked_photos(folder, count)
-            code = f"import bayes_transfer as bt, os; bt.label({str(folder)!r}, out={name + '/a.csv'!r})._view(); os._exit(0)"
+            call = f"bt.label({str(folder)!r}, out={name + '/a.csv'!r})._view()"
+            code = f"import bayes_transfer as bt, os; {call}; os._exit(0)"
             start = time.perf_counter()
             subprocess.run([sys.executable, "-c", code], check=True)
             figures[f"{count} images: first page from a new Python, s"] = (

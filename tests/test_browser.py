@@ -144,7 +144,7 @@ def test_label_undo_restart_and_go_on(lab):
     page.get_by_role("button", name="Rename", exact=True).click()
     for name in names[:2]:
         page.get_by_label(f"Select {name}").click()
-    page.get_by_role("button", name="2 lime").click()
+    page.locator(".bt-class button", has_text="lime").click()
     assert [saved(5)[name] for name in names[:2]] == [
         "lime"
     ] * 2 and "green" not in file.read_text()

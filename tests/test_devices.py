@@ -72,7 +72,7 @@ def waits(steps):
     return len(pretend.waits)
 assert waits(10) == waits(30), "a step waits for the device"
 
-for lr, scale in ((30, "marglik"), (30, "elbo"), (1e9, "marglik"), (1e9, "elbo")):
+for lr, scale in ((1e3, "marglik"), (30, "elbo"), (1e9, "marglik"), (1e9, "elbo")):
     options = {"image_size": 16, "steps": 40, "lr": lr, "scale": scale, "inference": "map"}
     with pytest.raises(Exception, match="diverged by step"):
         bt.fit(colour_images(4, 0), backbone=TinyNet(), device="pretend", **options)

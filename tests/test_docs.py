@@ -41,7 +41,7 @@ def test_every_snippet_of_the_readme_runs(photos, small_timm, tmp_path, monkeypa
         exec(code, names)
     commands = re.findall(r"(?m)^bayes-transfer (.*)", text)
     assert [main(shlex.split(command, comments=True)) for command in commands] == [0, 0, 0]
-    assert names["found"].labels == ["red"] * 10 and names["optimizer"].state
+    assert names["found"].labels == ["red"] * 10 and names["posterior"].scale > 0
     assert Path("predictions.csv").exists() and Path("report.html").exists()
 
 

@@ -70,7 +70,9 @@ def test_update_prior_audit_and_suggest(model):
         < 0.7 * bt.fit(few).evaluate(TEST)["nll"]
     )
     grown = bt.fit(blobs(150, 0, classes=3)).update(blobs(200, 2))
-    assert grown.classes == [0, 1, 2, 3] and grown.evaluate(TEST)["error"] < 0.15
+    pooled = bt.fit(tuple(map(np.concatenate, zip(blobs(150, 0, 3), blobs(200, 2), strict=True))))
+    assert grown.classes == [0, 1, 2, 3]
+    assert grown.evaluate(TEST)["nll"] == pytest.approx(pooled.evaluate(TEST)["nll"], rel=0.01)
     x, y = blobs(200, 0)
     x[7] = CENTRES[0]
     assert bt.fit((x, y)).audit().path[0] == "embeddings[7]"
@@ -159,9 +161,9 @@ def test_partial_fits_equal_one_fit_and_a_prior_helps_in_a_search(model):
         TEST[1], theirs.predict_proba(TEST[0])
     )
     grid = {"prior": [None, model.prior()]}
-    search = GridSearchCV(BayesTransferClassifier(), grid, cv=2, scoring="neg_log_loss").fit(
-        x[:24], y[:24]
-    )
+    few_and_many = [(np.arange(12), np.arange(12, 500))]
+    search = GridSearchCV(BayesTransferClassifier(), grid, cv=few_and_many, scoring="neg_log_loss")
+    search.fit(*blobs(500, 4))
     assert search.best_params_["prior"] is not None
 
 

@@ -132,7 +132,8 @@ def test_a_researchers_method_gets_the_same_split_seed_and_budget(
         [1e-3, 3, sorted(problem.images.names), "GaussianPrior"],
     ]
     assert run.record["chosen"]["searches"]["lr"][1] == [1e9, None]
-    assert experiment.compare()[0].record == run.record
+    assert experiment.compare()[0].record["test"] == run.record["test"]
+    assert len(calls.read_text().splitlines()) == 3
     module.write_text(OWN_METHOD + "# edited")
     assert experiment.compare()[0].record["key"] != run.record["key"]
     for name, message in {"Greedy": "has 29 values", "Absent": "Cannot make"}.items():

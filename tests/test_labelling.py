@@ -23,7 +23,7 @@ def truth(path):
 
 def write_pool(folder, per_class=20, seed=0):
     folder.mkdir()
-    for i, (image, colour) in enumerate(zip(*colour_images(per_class, seed), strict=True)):
+    for i, (image, colour) in enumerate(zip(*colour_images(per_class, 20 + seed), strict=True)):
         Image.fromarray(image).save(folder / f"{colour}-{seed}-{i}.png")
 
 

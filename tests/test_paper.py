@@ -135,13 +135,13 @@ def test_methods_share_chains_and_the_dry_run_counts_them(plan, monkeypatch):
     )
     monkeypatch.setattr(search, "grid_search", lambda score, grid, extend: grid_search(score, grid))
     results, failed = carry_out(plan)
-    assert not failed and len(results) == 11 and len(trained) == len(set(trained))
+    assert not failed and len(results) == 13 and len(trained) == len(set(trained))
     assert estimate.dry_run(plan.jobs()).loc["total", "training runs"] == len(trained)
     by_method = results.set_index("method")
     assert by_method.error["tempered_learned"] == by_method.error["sgd_learned"]
     assert by_method.nll["tempered_learned"] != by_method.nll["sgd_learned"]
     assert by_method.temperature["cycles_learned"] == 0 < by_method.temperature["bnn_learned"]
-    assert [p.parent.name for p in plan.out.parent.rglob("*.safetensors")] == ["priors"] * 2
+    assert [p.parent.name for p in plan.out.parent.rglob("*.safetensors")] == ["priors"] * 3
 
 
 def test_a_failed_run_is_recorded_and_the_rest_go_on(plan, monkeypatch):

@@ -139,7 +139,7 @@ def test_everything_shows_itself_with_users_text_as_text(tmp_path, small_timm):
         model.prior(),
     ]
     pages = [each._repr_html_() for each in shown]
-    assert [page.count("<img") for page in pages] == [0, 18, 4, 3, 0]
+    assert [page.count("<img") for page in pages] == [0, 18, 4, 3, 1]
     assert all("<script" not in page for page in pages) and all(
         "&lt;script" in page for page in pages[:4]
     )

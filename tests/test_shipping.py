@@ -30,7 +30,8 @@ EXACT = {"mixed_precision": False, "device": "cpu"}
 
 def test_the_docs_read_a_stored_export_with_onnxruntime_alone(tmp_path):
     """It was exported from a fit to `colour_images(8, 0)`, on `TinyNet` at 16 px."""
-    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/shipping.md").read_text("utf-8"))
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/shipping.md").read_text("utf-8"))
+    (code,) = (block for block in blocks if "onnxruntime" in block)
     shutil.copy(ROOT / "tests/stored/export-1.onnx", tmp_path / "model.onnx")
     Image.fromarray(colour_images(1, 5)[0][1]).save(tmp_path / "photo.jpg", "PNG")
     code += "import sys; print(label, len(plausible) < 3, 'torch' in sys.modules)"
