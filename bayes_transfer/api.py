@@ -165,7 +165,7 @@ class _Request:
         runs.discard()
         return state
 
-# %% ../nbs/interface/api.ipynb #bc0805e8
+# %% ../nbs/interface/api.ipynb #331f9e42
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -182,7 +182,7 @@ def fit(
     task: str = "classification",
     backbone: str | PathLike | nn.Module | None = None,
     checkpoint: PathLike | None = None,
-    prior: Prior | HeadPrior | Model | PathLike | None = None,
+    prior: Prior | HeadPrior | Model[Any] | PathLike | None = None,
     scale: str | float | Iterable[float] = "auto",
     inference: str = "auto",
     method: str | Method | None = None,

@@ -24,7 +24,7 @@ from .data.dataset import ImageDataset, labelled
 from .data.images import Picture
 from .utils.progress import quiet
 
-# %% ../nbs/interface/sklearn.ipynb #de84a828
+# %% ../nbs/interface/sklearn.ipynb #7a86fc49
 Array = NDArray[Any]
 
 
@@ -148,7 +148,8 @@ class BayesTransferRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def partial_fit(self, X: Any, y: Any) -> Self:
         """Learn from more rows, with the result of one fit to all so far."""
         first = not hasattr(self, "model_")
-        return self._learn(*validate_data(self, X, y, y_numeric=True, reset=first), first)  # type: ignore[call-arg]
+        X, y = validate_data(self, X, y, y_numeric=True, reset=first)
+        return self._learn(X, y, first)
 
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """Return each row's value, and with `return_std` the standard deviation of its error."""

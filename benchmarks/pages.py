@@ -15,13 +15,16 @@ import pandas as pd
 from bayes_transfer.reports.tables import markdown
 from benchmarks import (
     budget,
+    embeddings,
     exports,
     hidden_groups,
+    labelling,
     next_week,
     other_tasks,
     quality_tables,
     unpinned,
 )
+from benchmarks.retention import tables as retention
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, OUTPUTS = ROOT / "docs" / "results.md", ROOT / "outputs"
@@ -80,6 +83,12 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
         for name in hidden_groups.BACKBONES
     },
     "update": partial(_figures, "update", "step"),
+    **{name: partial(_figures, name) for name in ("host", "penalty", "labelling", "embeddings")},
+    "labels_needed": partial(labelling.errors, KEPT / "labelling"),
+    "label_estimates": partial(labelling.estimates, KEPT / "labelling"),
+    "few_embeddings": partial(embeddings.table, KEPT / "embeddings"),
+    "forgetting": partial(retention.least_forgetting, KEPT / "retention"),
+    "operating_points": partial(retention.operating_points, KEPT / "retention"),
     **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
     "masks": partial(_tasks, "segmentation", "miou", "dice", "ece", "auroc"),
     "tags": partial(_tasks, "multilabel", "map", "f1", "ece"),

@@ -92,7 +92,7 @@ def pets() -> dict[str, float]:
     study = Study("classification", "pets", out="outputs/bench")
     train = study.training(185, 0)[0]
     prior = study.priors.get(Variant("bnn_learned"), train)
-    assert prior is not None
+    assert isinstance(prior, GaussianPrior)
     prior, recipe = prior.rescale(1e-4 / prior.mean_variance), replace(study.recipe, lr=(0.001,))
     start = time.perf_counter()
     method = replace(METHODS["bnn_learned_single"], scale=(1.0,))

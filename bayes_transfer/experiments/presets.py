@@ -17,7 +17,7 @@ from ..source.learn import SourceRecipe
 from ..training.settings import Recipe
 from ..utils.checks import one_of, updated
 
-# %% ../../nbs/experiments/presets.ipynb #00776285
+# %% ../../nbs/experiments/presets.ipynb #93790971
 FEWEST_STEPS = 250
 FULL_SIZE = ("day", "paper")  # the presets with the paper's data sets and networks
 
@@ -162,7 +162,13 @@ _LONG_SOURCE = replace(_QUICK_SOURCE, batch_size=32, burn_in=20, cycle_steps=40)
 _AUTO_CPU = {"steps": 150, "warm_up": 10, "head_lr_factor": 10.0, "lr": (0.001, 0.003)}
 _AUTO_CPU |= {"weight_decay": 1e-3, "variances": (1e-3, 1e-1), "temperature": 1e-3}
 _AUTO_CPU |= {"search_by": "scaled_nll"}
-_AUTO_GPU = {"image_size": 224, "steps": 2000, "warm_up": 100, "chains": 3, "extend": 1}
+_AUTO_GPU: dict[str, Any] = {
+    "image_size": 224,
+    "steps": 2000,
+    "warm_up": 100,
+    "chains": 3,
+    "extend": 1,
+}
 _AUTO_GPU |= {"test_crop": 224 / 256, "crop_area": 0.35, "lr": (0.0003, 0.001, 0.003)}
 _AUTO_GPU_SOURCE = replace(_LONG_SOURCE, image_size=224, batch_size=64, fisher_batches=150)
 

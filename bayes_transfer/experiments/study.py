@@ -87,7 +87,7 @@ def checked_sizes(n: Any) -> list[int | None]:
         whole("n", 1 if size is None else size)
     return sizes
 
-# %% ../../nbs/experiments/study.ipynb #b056b8e2
+# %% ../../nbs/experiments/study.ipynb #70e7b5ec
 class Study:
     """A comparison of methods on one data set over training sizes and seeds, with cached runs.
 
@@ -229,7 +229,7 @@ class Study:
         ]
         recipe = self.preset.recipe_at(n).identity
         how = asdict(variant), self._scale(variant), self.preset.sampler, recipe, seed
-        judged = [self._judge(seed), self.stretch] if self._borrows(n, seed) else []
+        judged: list[Any] = [self._judge(seed), self.stretch] if self._borrows(n, seed) else []
         judged += [self.preset.search_steps] if self.preset.search_steps else []
         judged += identity_of(variant.method)
         return files.digest(
@@ -299,7 +299,7 @@ class Study:
         self._problems = dict([*self._problems.items()][-1:]) | {key: problem}  # and its judge's
         return problem
 
-    def _score(self, model: Model) -> dict[str, Any]:
+    def _score(self, model: Model[Any]) -> dict[str, Any]:
         scores = model._tested(self.test) | {"source": self._source_name}
         if self.shifted:
             scores["shifted"] = model._scores(self.shifted)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WAYS', 'SCALES', 'RANKS', 'KINDS', 'DISTANCES', 'settings_for', 'rescalings', 'directions_key', 'along_directions']
 
-# %% ../../nbs/experiments/sweeps.ipynb #25ad2598
+# %% ../../nbs/experiments/sweeps.ipynb #471d0e2a
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 from .presets import FULL_SIZE
 from .records import Variant
 from .study import Study
+from ..prior import GaussianPrior
 from ..source.objectives import Supervised
 from ..utils.checkpoints import RunCache
 from ..utils.files import digest
@@ -46,7 +47,7 @@ def rescalings(ways: Sequence[str] = WAYS, method: str = "sgd_learned") -> list[
     """List one variant of a method for each way of choosing the prior's scale."""
     return [Variant(method, rescaling=way) for way in ways]
 
-# %% ../../nbs/experiments/sweeps.ipynb #3275a1fc
+# %% ../../nbs/experiments/sweeps.ipynb #8b75e9c9
 def _like(direction: dict[str, Tensor]) -> dict[str, Tensor]:
     noise = {name: torch.randn_like(part) for name, part in direction.items()}
     return {name: z * direction[name].norm() / z.norm() for name, z in noise.items()}
@@ -59,7 +60,7 @@ _WALKED = Variant("sgd_learned", "supervised")
 def _walk(study: Study, count: int = 2) -> dict[str, Any]:
     train = study.training(*next(study.cases()))[0]
     prior, source_run = study.priors.get(_WALKED, train), study.priors.source_run(_WALKED, train)
-    assert prior is not None
+    assert isinstance(prior, GaussianPrior)
     source = Supervised(
         study.backbone,
         source_run.images,

@@ -77,7 +77,7 @@ class _Saved(NamedTuple):
         for names, flagged in ((labels.skipped, self.skipped), (labels.reviewed, self.reviewed)):
             (names.add if flagged else names.discard)(name)
 
-# %% ../../nbs/labelling/widget.ipynb #e36b245b
+# %% ../../nbs/labelling/widget.ipynb #52ae780c
 class Session(anywidget.AnyWidget):  # type: ignore[misc]
     """The widget that `label` and `review` return. Its methods do what its buttons do."""
 
@@ -306,7 +306,7 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
         if (shell := get_ipython()) and shell.execution_count != self._shown_in:
             self._shown_in = shell.execution_count
             data, metadata = self._repr_mimebundle_()
-            display(data, metadata=metadata, raw=True)
+            display(data, metadata=metadata, raw=True)  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:
         view = self._view()

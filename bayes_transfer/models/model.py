@@ -57,7 +57,7 @@ from ..utils.progress import log
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #9e8f6d98
+# %% ../../nbs/models/model.ipynb #a2bec90c
 Found = TypeVar("Found", bound=BasePredictions)
 
 
@@ -67,6 +67,7 @@ class Model(Generic[Found]):
     task: ClassVar[str]
     classes: list[Any]  # names, or integers if the labels were
     record: Record
+    _located: tuple[str, ModelState]  # a working folder, and the state as named from there
 
     def __init__(self, state: ModelState) -> None:
         self.classes, self.record, self._state = state.labels, state.record, state

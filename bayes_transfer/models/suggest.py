@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['WIDEST', 'PoolBatch', 'by_model', 'narrowed', 'suggest']
 
-# %% ../../nbs/models/suggest.ipynb #bcb6f764
+# %% ../../nbs/models/suggest.ipynb #3733d107
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -91,13 +92,13 @@ def by_model(images: ImageDataset, state: ModelState) -> Iterator[PoolBatch]:
             found.probs.cpu().float(),
         )
 
-# %% ../../nbs/models/suggest.ipynb #3ed62ef5
+# %% ../../nbs/models/suggest.ipynb #ba6fc854
 WIDEST = 1024
 
 
 @lru_cache(maxsize=1)
 def _projection(width: int, widest: int) -> Tensor:
-    return torch.randn(width, widest, generator=torch.Generator()) / widest**0.5
+    return torch.randn(width, widest, generator=torch.Generator()) / math.sqrt(widest)
 
 
 def narrowed(features: Tensor, widest: int = WIDEST) -> Tensor:
@@ -110,7 +111,7 @@ def narrowed(features: Tensor, widest: int = WIDEST) -> Tensor:
     )
 
 
-def _pool(data: Any, model: Model | None, skip_unreadable: bool) -> ImageDataset:
+def _pool(data: Any, model: Model[Any] | None, skip_unreadable: bool) -> ImageDataset:
     if model is None:
         images = open_images(locate_images(data))
         images = images.decoded_by(images.choose_decoding())
@@ -122,12 +123,12 @@ def _pool(data: Any, model: Model | None, skip_unreadable: bool) -> ImageDataset
         log.info(f"Passing over {known.sum()} images that the model was trained on")
     return images.subset(np.flatnonzero(~known))
 
-# %% ../../nbs/models/suggest.ipynb #c25b6254
+# %% ../../nbs/models/suggest.ipynb #92d4fc22
 def suggest(
     data: Any,
     n: int = 20,
     *,
-    model: Model | None = None,
+    model: Model[Any] | None = None,
     backbone: str | PathLike | nn.Module | None = None,
     image_size: int | None = None,
     skip_unreadable: bool = False,

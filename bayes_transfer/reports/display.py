@@ -21,7 +21,7 @@ from ..data.images import Picture, thumbnail
 from ..data.windows import PLAIN, Decoding
 from ..utils.files import legible
 
-# %% ../../nbs/reports/display.ipynb #97fcb189
+# %% ../../nbs/reports/display.ipynb #b07dcd43
 SHOWN, SIDE = 24, 128
 _PLAIN_TEXT = "tex2jax_ignore mathjax_ignore"  # or a label with dollar signs would be typeset
 
@@ -39,7 +39,7 @@ def _image(image: Image.Image | None, side: int = SIDE) -> Markup:
 
 def _small(picture: Picture | None) -> Image.Image | None:
     try:
-        return picture and thumbnail(picture, SIDE)
+        return thumbnail(picture, SIDE) if picture else None
     except ValueError:  # it has gone, is damaged, or is an embedding
         return None
 
@@ -75,8 +75,8 @@ def mask_legend(classes: Sequence[str], masks: Sequence[Any]) -> Markup:
     entry = Markup('<span style="color:rgb({},{},{})">■</span> {} ')
     present = sorted({int(i) for mask in masks if mask is not None for i in np.unique(mask)})
     return Markup().join(
-        entry.format(*np.uint8(255 * class_colours()[i]), classes[i]) for i in present
-    )  # type: ignore[misc]
+        entry.format(*(255 * class_colours()[i]).astype(int), classes[i]) for i in present
+    )
 
 
 def gallery_html(

@@ -122,16 +122,16 @@ def _class_rows(counts: Array, classes: Sequence[str]) -> Rows:
     rows = [(name, str(are), share(hits, are), share(hits, said)) for name, hits, are, said in each]
     return [("Class", "Images", "Recall", "Precision"), *rows]
 
-# %% ../../nbs/reports/page.ipynb #2607437b
+# %% ../../nbs/reports/page.ipynb #0c97f1d4
 EXPLAINED = 7
 
 
-def _thumbnail(model: Model, path: str) -> str:
+def _thumbnail(model: Model[Any], path: str) -> str:
     picture = training_picture(model._state, path)
     return embedded(picture.centre(112)) if picture else ""
 
 
-def _doubtful(model: Model, audit: pd.DataFrame, shown: bool) -> Gallery:
+def _doubtful(model: Model[Any], audit: pd.DataFrame, shown: bool) -> Gallery:
     odd = audit[audit.label != audit.suggested]
     entries = [
         (
@@ -161,7 +161,9 @@ def _extremes(images: ImageDataset, found: Predictions) -> list[Gallery]:
     return [gallery(title, images, each.tolist(), caption) for title, each in rows.items()]
 
 
-def _explained(model: Model, images: ImageDataset, found: Predictions, neighbours: bool) -> Gallery:
+def _explained(
+    model: Model[Any], images: ImageDataset, found: Predictions, neighbours: bool
+) -> Gallery:
     """Make a gallery of occlusion maps for the most confident mistakes.
 
     The grid is coarser than that of `explain`, since each square costs a prediction.

@@ -19,8 +19,8 @@ from ..models.model import Model
 from .html import Content, Gallery, Rows, Table, embedded, render
 from ..utils.files import PathLike, write_text
 
-# %% ../../nbs/reports/report.ipynb #ccdd7a96
-def _estimates(model: Model) -> list[Table]:
+# %% ../../nbs/reports/report.ipynb #2d961477
+def _estimates(model: Model[Any]) -> list[Table]:
     """Tabulate the model's cross-validated estimates from its training images, if it has any."""
     chosen = model.record["chosen"]
     if not (estimates := chosen.get("estimates")):
@@ -36,7 +36,7 @@ def _estimates(model: Model) -> list[Table]:
     return [Table("Cross-validated estimates", note, rows)]
 
 
-def _clusters(model: Model) -> list[Gallery]:
+def _clusters(model: Model[Any]) -> list[Gallery]:
     if model._state.cache is None:
         return []
     return [
@@ -50,7 +50,7 @@ def _clusters(model: Model) -> list[Gallery]:
 
 
 def write(
-    model: Model,
+    model: Model[Any],
     data: Any,
     path: PathLike,
     page: Callable[[Any, ImageDataset, Any], Content],
