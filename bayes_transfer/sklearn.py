@@ -24,7 +24,7 @@ from .data.dataset import ImageDataset, labelled
 from .data.images import Picture
 from .utils.progress import quiet
 
-# %% ../nbs/interface/sklearn.ipynb #7a86fc49
+# %% ../nbs/interface/sklearn.ipynb #199aa99b
 Array = NDArray[Any]
 
 
@@ -154,4 +154,4 @@ class BayesTransferRegressor(RegressorMixin, _Estimator):  # type: ignore[misc]
     def predict(self, X: Any, return_std: bool = False) -> Array | tuple[Array, Array]:
         """Return each row's value, and with `return_std` the standard deviation of its error."""
         found = self._predictions(X)
-        return (found.values, found.std) if return_std else found.values  # type: ignore[no-any-return]
+        return (found.values, found.std) if return_std else found.values
