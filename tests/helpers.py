@@ -19,6 +19,29 @@ COLOURS = np.array([[0, 0, 0], [200, 0, 0], [0, 200, 0]], np.uint8)
 # The sampled fit in stored/formats.tar.xz.
 STORED_FIT = {"image_size": 16, "steps": 8, "batch_size": 8, "temperature": 0.01, "scale": "elbo"}
 STORED_FIT |= {"mixed_precision": False, "device": "cpu"}
+OWN_METHOD = """
+from dataclasses import dataclass
+import json, pathlib, torch
+import bayes_transfer as bt
+
+@dataclass(frozen=True)
+class Mine:
+    lr: float = 0.0
+    grid = {"lr": (1e-3, 1e9)}
+    prior = "isotropic"
+
+    def fit(self, problem, prior):
+        call = [self.lr, problem.seed, problem.images.names, type(prior).__name__]
+        with pathlib.Path(__file__).with_name("calls").open("a") as calls:
+            print(json.dumps(call), file=calls)
+        net = problem.network()
+        problem.train(net, torch.optim.Adam(net.parameters(), self.lr))
+        return bt.Posterior([net])
+
+@dataclass(frozen=True)
+class Greedy(Mine):
+    grid = {"lr": range(1, 30)}
+"""
 
 
 class TinyNet(nn.Module):

@@ -96,7 +96,8 @@ class Lab:
 @pytest.fixture
 def lab(tmp_path):
     (tmp_path / "pool").mkdir()
-    for i, (image, colour) in enumerate(zip(*colour_images(3, 0), strict=True)):
+    images, colours = colour_images(4, 0)
+    for i, (image, colour) in enumerate(zip(images[:11], colours, strict=False)):  # one page
         Image.fromarray(image).save(tmp_path / "pool" / f"{colour}-{i}<b>.png")
     (tmp_path / "pool" / "bad.png").write_text("not an image")
     lab = Lab(tmp_path, CELL)
@@ -113,7 +114,7 @@ def test_label_undo_restart_and_go_on(lab):
     page, file = lab.page, lab.folder / "labels.csv"
 
     def saved(count):
-        expect(page.locator(".bt-status")).to_contain_text(f"{count} of 10 labelled")
+        expect(page.locator(".bt-status")).to_contain_text(f"{count} of 12 labelled")
         expect(page.get_by_text("saving…")).to_have_count(0)
         return dict(pd.read_csv(file).to_numpy())
 
@@ -145,9 +146,8 @@ def test_label_undo_restart_and_go_on(lab):
     for name in names[:2]:
         page.get_by_label(f"Select {name}").click()
     page.locator(".bt-class button", has_text="lime").click()
-    assert [saved(5)[name] for name in names[:2]] == [
-        "lime"
-    ] * 2 and "green" not in file.read_text()
+    labels = saved(5)
+    assert labels[names[0]] == labels[names[1]] == "lime" and "green" not in labels.values()
 
     guessed = page.locator(".bt-tile:not(.bt-done)", has_text="?").first
     name, guess = guessed.get_attribute("title"), guessed.locator("i").inner_text()

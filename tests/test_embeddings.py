@@ -74,7 +74,7 @@ def test_update_prior_audit_and_suggest(model):
     assert grown.classes == [0, 1, 2, 3]
     assert grown.evaluate(TEST)["nll"] == pytest.approx(pooled.evaluate(TEST)["nll"], rel=0.01)
     x, y = blobs(200, 0)
-    x[7] = CENTRES[0]
+    x[7] = 2 * CENTRES[0]  # the classes overlap, so at its centre it would be one of many
     assert bt.fit((x, y)).audit().path[0] == "embeddings[7]"
     assert set(bt.suggest(np.r_[blobs(200, 0)[0], few[0]], 5, model=model).row) <= set(
         range(200, 212)

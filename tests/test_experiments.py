@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import SETTINGS, SOURCE, colour_images, write_folders, write_stripes
+from helpers import OWN_METHOD, SETTINGS, SOURCE, colour_images, write_folders, write_stripes
 from PIL import Image
 from torchvision.datasets import Imagenette
 
@@ -89,31 +89,6 @@ def test_runs_are_reused_unless_something_changed(photos, small_timm, tmp_path, 
     held = trust.shifted_set(again.test, str(photos / "held"))
     rows = pd.DataFrame(trust.assess(first[0], held, sets, "auto").rows())
     assert rows.nll[0] == pytest.approx(first[0].record["test"]["nll"]) and rows.nll.nunique() == 4
-
-
-OWN_METHOD = """
-from dataclasses import dataclass
-import json, pathlib, torch
-import bayes_transfer as bt
-
-@dataclass(frozen=True)
-class Mine:
-    lr: float = 0.0
-    grid = {"lr": (1e-3, 1e9)}
-    prior = "isotropic"
-
-    def fit(self, problem, prior):
-        call = [self.lr, problem.seed, problem.images.names, type(prior).__name__]
-        with pathlib.Path(__file__).with_name("calls").open("a") as calls:
-            print(json.dumps(call), file=calls)
-        net = problem.network()
-        problem.train(net, torch.optim.Adam(net.parameters(), self.lr))
-        return bt.Posterior([net])
-
-@dataclass(frozen=True)
-class Greedy(Mine):
-    grid = {"lr": range(1, 30)}
-"""
 
 
 def test_a_researchers_method_gets_the_same_split_seed_and_budget(

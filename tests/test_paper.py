@@ -14,7 +14,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
-from helpers import SETTINGS, SOURCE, free_port
+from helpers import OWN_METHOD, SETTINGS, SOURCE, free_port
 from scipy import stats
 
 from bayes_transfer.data import named
@@ -136,7 +136,8 @@ def test_methods_share_chains_and_the_dry_run_counts_them(plan, monkeypatch):
     monkeypatch.setattr(search, "grid_search", lambda score, grid, extend: grid_search(score, grid))
     results, failed = carry_out(plan)
     assert not failed and len(results) == 13 and len(trained) == len(set(trained))
-    assert estimate.dry_run(plan.jobs()).loc["total", "training runs"] == len(trained)
+    runs = len(trained) + 1  # the default's fit counts as one, and trains no chain on 12 images
+    assert estimate.dry_run(plan.jobs()).loc["total", "training runs"] == runs
     by_method = results.set_index("method")
     assert by_method.error["tempered_learned"] == by_method.error["sgd_learned"]
     assert by_method.nll["tempered_learned"] != by_method.nll["sgd_learned"]
@@ -209,7 +210,10 @@ def test_worker_processes_give_the_local_results(plan, monkeypatch):
 
 
 def test_a_dask_cluster_that_loses_a_worker_gives_the_local_results(plan, monkeypatch, tmp_path):
-    plan = replace(plan, checkpoint_every=0)
+    (own := tmp_path / "own").mkdir()  # which is not the workers' folder
+    (own / "for_dask.py").write_text(OWN_METHOD)
+    monkeypatch.syspath_prepend(own)
+    plan = replace(plan, checkpoint_every=0, methods="bnn_learned,for_dask:Mine")
     local, _ = carry_out(plan)
     plan, port, dask = (
         afresh(plan, monkeypatch),

@@ -143,7 +143,7 @@ def test_everything_shows_itself_with_users_text_as_text(tmp_path, small_timm):
     assert all("<script" not in page for page in pages) and all(
         "&lt;script" in page for page in pages[:4]
     )
-    assert "error" in pages[0] and "alibration" in pages[0] and "pectrum" in pages[4]
+    assert "error" in pages[0] and "softmax temperature" in pages[0] and "spectrum" in pages[4]
     assert all(" at 0x" not in repr(each) for each in shown) and isinstance(shown[2], pd.DataFrame)
 
 

@@ -73,7 +73,7 @@ def under_prior(selection: Selection, prior: HeadPrior | None) -> HeadFit | None
         selection.chosen["sampling"] = "inherited"
     return heads
 
-# %% ../../nbs/methods/head.ipynb #83fbefa1
+# %% ../../nbs/methods/head.ipynb #9b839c74
 def _about_selection(selection: Selection, heads: HeadFit) -> str:
     name = heads.backbone.spec.at(heads.recipe.image_size)
     if selection.chosen.get("batchnorm") == "adapted":
@@ -95,7 +95,7 @@ def finished(
     chosen = posterior.details.chosen | named | selection.chosen | (chosen or {})
     chosen["screened"] = selection.scores
     title = _about_selection(selection, heads)
-    log.info(head_summary(title, chosen, bool(imbalance(problem.images))))
+    log.info(head_summary(title, chosen, bool(imbalance(problem.images)), problem.images.embedded))
     asked = {"method": method, "time_budget": problem.time_budget}
     return posterior.described(replace(posterior.details, chosen=chosen, asked=asked, **details))
 

@@ -126,10 +126,11 @@ def open_data(
         task, train, task.open_like(val, "val", train.classes, train.reading, options)
     )
 
-# %% ../../nbs/methods/reading.ipynb #8fab276d
+# %% ../../nbs/methods/reading.ipynb #44243c23
 def reading_summary(task: Task, images: ImageDataset) -> str:
     """Describe what was read in a few lines: the images, a table's columns and the targets."""
-    lines = [f"Read {len(images):,} images from {images.name}"]
+    what = "embeddings" if images.embedded else f"images from {images.name}"
+    lines = [f"Read {len(images):,} {what}"]
     if (table := images.read_as) and "file" in table:
         columns = [f"{role} = {table.get(role)!r}" for role in ROLES if role in table]
         lines.append(f"  {len(images):,} of {table['rows']:,} rows; columns: {', '.join(columns)}")

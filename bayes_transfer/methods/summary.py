@@ -8,7 +8,7 @@ __all__ = ['COMPARING', 'in_words', 'about_clusters', 'head_summary']
 # %% ../../nbs/methods/summary.ipynb #5d049f8b
 from .records import Chosen, Estimate
 
-# %% ../../nbs/methods/summary.ipynb #be52c5cc
+# %% ../../nbs/methods/summary.ipynb #b9864de8
 COMPARING = (
     "Comparing backbones by their cross-validated negative log-likelihood (NLL; lower is better):"
 )
@@ -21,14 +21,14 @@ def in_words(estimate: Estimate) -> str:
     return ", ".join(form.format(estimate[key]) for key, form in _FORMS.items() if key in estimate)
 
 
-def about_clusters(chosen: Chosen) -> str:
+def about_clusters(chosen: Chosen, noun: str = "images") -> str:
     """Return a sentence on the clusters of similar images, and on what to do about them."""
     return (
-        "{images} images lie in {count} clusters of similar ones, which were held out whole. See "
+        "{images} {noun} lie in {count} clusters of similar ones, which were held out whole. See "
         "model.clusters(), and name the real groups with groups="
-    ).format(**chosen["clusters"])
+    ).format(noun=noun, **chosen["clusters"])
 
-# %% ../../nbs/methods/summary.ipynb #9dd38b7a
+# %% ../../nbs/methods/summary.ipynb #67f9c9e4
 def _about_backbone(chosen: Chosen) -> str:
     verdict = chosen.get("sampling", "")
     if verdict == "inherited":
@@ -68,33 +68,38 @@ def _about_head(chosen: Chosen) -> str:
     return f"The head reads {reads}{averaged}.{probe}"
 
 
-def _about_calibration(chosen: Chosen) -> str:
+def _about_calibration(chosen: Chosen, noun: str) -> str:
     if "softmax_temperature" not in chosen:
-        return "It is not calibrated, since too few images could be held out."
+        return f"It is not calibrated, since too few {noun} could be held out."
     temperature = chosen["softmax_temperature"]
     softened = f", with a softmax temperature of {temperature:.2f}" * (temperature != 1)
-    return f"It is calibrated on held-out images{softened}."
+    return f"It is calibrated on held-out {noun}{softened}."
 
 
-def _about_quality(chosen: Chosen, imbalanced: bool) -> list[str]:
+def _about_quality(chosen: Chosen, imbalanced: bool, noun: str) -> list[str]:
     estimates = chosen["estimates"]
     if not estimates:
-        return ["Nothing is known of its quality, since no image could be held out."]
+        return [f"Nothing is known of its quality, since no {noun} could be held out."]
     scores = in_words(estimates["model"])
     if imbalanced:
         scores += f", balanced error {estimates['model']['mean_class_error']:.1%}"
     if "similar_images" not in estimates:
-        return [f"Expected on new images, by cross-validation: {scores}."]
+        return [f"Expected on new {noun}, by cross-validation: {scores}."]
+    unlike = "objects or scenes" if noun == "images" else f"{noun} unlike any of these"
     return [
-        f"Expected on new objects or scenes, by cross-validation: {scores}.",
-        f"  For more images like these: {in_words(estimates['similar_images'])}.",
-        f"  {about_clusters(chosen)}.",
+        f"Expected on new {unlike}, by cross-validation: {scores}.",
+        f"  For more {noun} like these: {in_words(estimates['similar_images'])}.",
+        f"  {about_clusters(chosen, noun)}.",
     ]
 
 
-def head_summary(title: str, chosen: Chosen, imbalanced: bool = False) -> str:
+def head_summary(
+    title: str, chosen: Chosen, imbalanced: bool = False, embedded: bool = False
+) -> str:
     """Return the text that tells the user which head was chosen, and how good it should be."""
-    choices = _about_backbone(chosen), _about_head(chosen), _about_calibration(chosen)
-    return "\n".join(
-        [title, *(f"  {line}" for line in choices), *_about_quality(chosen, imbalanced)]
-    )
+    if embedded:
+        noun, choices = "examples", [_about_head(chosen)] * (chosen["head"] == "prior")
+    else:
+        noun, choices = "images", [_about_backbone(chosen), _about_head(chosen)]
+    lines = [f"  {line}" for line in (*choices, _about_calibration(chosen, noun))]
+    return "\n".join([title, *lines, *_about_quality(chosen, imbalanced, noun)])

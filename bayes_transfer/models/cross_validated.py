@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['CAVEAT', 'CrossValidated', 'cross_validated']
 
-# %% ../../nbs/models/cross_validated.ipynb #d0cf16cf
+# %% ../../nbs/models/cross_validated.ipynb #b018a430
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ..bayes.calibration import Calibration

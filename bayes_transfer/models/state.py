@@ -67,7 +67,7 @@ class ModelState(NamedTuple):
         integers = self.record["data"].get("integers") and are_integers(self.classes)
         return list(map(int, self.classes)) if integers else self.classes
 
-# %% ../../nbs/models/state.ipynb #574bea4a
+# %% ../../nbs/models/state.ipynb #d40b4272
 def _shapes(net: nn.Module) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in net.state_dict().items()}
 
@@ -174,7 +174,7 @@ def head_inputs(state: ModelState, pictures: Sequence[Picture]) -> Iterator[Tens
 
 def next_steps(state: ModelState) -> str:
     """Return a sentence on what to do with a model that has just been fitted."""
-    steps = ["score it on other labelled images with evaluate or report"]
+    steps = ["score it on other labelled data with evaluate or report"]
     if state.posterior.calibration == UNCALIBRATED and not state.task.by_pixel:
         steps.append("calibrate it on some that it has not seen")
     if state.cache is not None and state.task.one_class_an_image:

@@ -140,7 +140,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     finally:
         lock.release()
 
-# %% ../../nbs/utils/checkpoints.ipynb #a7c2e7f3
+# %% ../../nbs/utils/checkpoints.ipynb #c1be618c
 def _doomed(folder: Path) -> Path:
     """Return the name that `folder` takes while it is deleted, and clear any leftover there."""
     shutil.rmtree(doomed := folder.with_name(folder.name + ".discarded"), ignore_errors=True)
@@ -194,6 +194,7 @@ class RunCache:
         self.ranks.wait()
 
     def discard_weights(self) -> None:
-        """Delete finished runs' weights. Validation scores and unfinished runs are kept."""
+        """Delete finished runs' weights and any features, but no score and no unfinished run."""
         for done in list(self.folder.glob("*/done.json")):
             self.discard(done.parent.name)
+        self.discard("features")
