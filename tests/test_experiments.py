@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -14,7 +15,9 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import product
 from pathlib import Path
+from symtable import symtable
 
+import nbformat
 import numpy as np
 import pandas as pd
 import pytest
@@ -201,11 +204,28 @@ def test_papermill_on_a_terminal_with_no_output_path(small_timm, tmp_path):
     assert {path.suffix for path in tmp_path.glob("outputs/digits/methods.*")} == {".png", ".pdf"}
 
 
+def experiment_of(name, folder):
+    """A copy of a chapter without the lesson's cells, which `make notebooks` runs."""
+    notebook = nbformat.read(NOTEBOOK.with_name(f"{name}.ipynb"), 4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    (given,) = [cell for cell in code if "parameters" in cell.metadata.get("tags", [])]
+    needed = re.compile(r"(?m)^(#\| (eval: false|export)|from |import |set_up)")
+    notebook.cells = [cell for cell in code if cell is given or needed.search(cell.source)]
+    lesson = "\n".join(cell.source for cell in code if cell not in notebook.cells)
+    assert not assigned(given.source) & assigned(lesson), "the lesson overwrites a parameter"
+    nbformat.write(notebook, copy := folder / f"{name}.ipynb")
+    return copy
+
+
+def assigned(source):
+    return {s.get_name() for s in symtable(source, "cell", "exec").get_symbols() if s.is_assigned()}
+
+
 def run_chapter(name, folder, **options):
     """Returns the folder of its results."""
     options = {"out": "out", "settings": SETTINGS, "source_settings": SOURCE} | options
     arguments = [str(part) for item in options.items() for part in ("-p", *item)]
-    code, shown = on_a_terminal(folder, *arguments, notebook=NOTEBOOK.with_name(f"{name}.ipynb"))
+    code, shown = on_a_terminal(folder, *arguments, notebook=experiment_of(name, folder))
     assert code == 0, shown
     return folder / "out"
 

@@ -1,9 +1,11 @@
 """Real kills, damaged checkpoints, failing writes, and one run over two processes."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +20,15 @@ HERE = Path(__file__).parent
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs fork and signals")
 
 
-def kill(case, photos, out, *lives):
-    """Returns each life's exit status."""
-    arguments = [str(part) for life in lives for part in life]
-    command = [sys.executable, HERE / "victim.py", case, photos / "train", out, *arguments]
-    threads = {"OMP_NUM_THREADS": "1"}
-    return json.loads(subprocess.check_output(command, env=os.environ | threads).splitlines()[-1])
+@pytest.fixture(scope="module")
+def kill():
+    """Runs a case once for each (signal, step, checkpoint interval), and gives how each ended."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as parent:
+            yield lambda case, photos, out, *ends: parent.submit(
+                victim.lives, case, photos / "train", out, ends
+            ).result()
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +45,9 @@ def finish(case, photos, out, **changes):
 
 
 @pytest.mark.parametrize("case", [*victim.FITS, "default", *victim.PRIORS])
-def test_a_run_killed_again_and_again_ends_exactly_as_an_uninterrupted_one(case, photos, tmp_path):
+def test_a_run_killed_again_and_again_ends_exactly_as_an_uninterrupted_one(
+    kill, case, photos, tmp_path
+):
     wanted, total = finish(case, photos, None)
     # With an hour between checkpoints, only SIGTERM itself can have saved one.
     lives = [("SIGKILL", 4, 0), ("SIGTERM", 4, 3600), ("SIGKILL", 6, 0)]
@@ -60,7 +67,7 @@ def test_a_run_killed_again_and_again_ends_exactly_as_an_uninterrupted_one(case,
     assert work == 0 and finish(case, photos, tmp_path / "out", seed=1)[1] == total
 
 
-def test_a_truncated_checkpoint_costs_only_its_own_run(photos, tmp_path):
+def test_a_truncated_checkpoint_costs_only_its_own_run(kill, photos, tmp_path):
     wanted, total = finish("grid", photos, None)
     kill("grid", photos, tmp_path, ("SIGKILL", 13, 0))
     (checkpoint,) = tmp_path.rglob("state.pt")

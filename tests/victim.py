@@ -1,14 +1,7 @@
-"""A fit or a prior that signals itself at a chosen step, as a scheduler or a crash would.
-
-Usage: victim.py CASE PHOTOS OUT [SIGNAL STEP EVERY]...
-
-Each triple is one life, in a process of its own. They are forked because importing takes longer
-than the work.
-"""
+"""A fit or a prior that signals itself at a chosen step, as a scheduler or a crash would."""
 
 import os
 import signal
-import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -64,17 +57,18 @@ def counting(act=lambda count: None):
 
 def live(case, photos, out, name, step, every):
     def act(count):
-        if count == int(step):
+        if count == step:
             os.kill(os.getpid(), signal.Signals[name])
 
     if pid := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with counting(act):
-        run(case, photos, out, checkpoint_every=float(every))
+        run(case, photos, out, checkpoint_every=every)
     os._exit(0)
 
 
-if __name__ == "__main__":
-    run(*sys.argv[1:3], None)  # loads the libraries and kernels once, before the forks
-    lives = [sys.argv[i : i + 3] for i in range(4, len(sys.argv), 3)]
-    print([live(*sys.argv[1:4], *life) for life in lives])
+def lives(case, photos, out, ends):
+    """Each life's exit status. They are forked, because importing takes longer than the work."""
+    torch.set_num_threads(1)
+    run(case, photos, None)  # loads the libraries and kernels once, before the forks
+    return [live(case, photos, out, *end) for end in ends]
