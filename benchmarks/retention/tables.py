@@ -145,5 +145,5 @@ def figure(folder: Path) -> Figure:
         )
     for axis in axes.flat:
         axis.set_visible(axis.has_data())
-    drawn.legend(lines.values(), lines, loc="outside lower center", ncols=6)
+    drawn.legend(lines.values(), lines, loc="outside lower center", ncols=2 * len(targets))
     return drawn
