@@ -107,7 +107,12 @@ class Description(TypedDict):
     bounds: NotRequired[list[float | None]]  # the least and the greatest that a number can be
     content: NotRequired[str]  # a fingerprint that the order of the files does not change
 
-# %% ../../nbs/data/dataset.ipynb #8258a18e
+# %% ../../nbs/data/dataset.ipynb #a23f9f81
+_HOW_TO_SKIP = (
+    "\nfit, update, evaluate, predict and suggest can leave them out: pass skip_unreadable=True."
+)
+
+
 @dataclass(frozen=True, eq=False)
 class ImageDataset:
     """A set of pictures with a label each, a mask each, a row of values each, or no targets."""
@@ -299,8 +304,8 @@ class ImageDataset:
         if bad := len(self) - len(good):
             lines = "\n".join(str(error) for error in problems if error)
             if not skip or not len(good):
-                advice = ", or choose to skip unreadable ones" if len(good) else ""
-                raise ValueError(f"Repair or remove {bad} images of {self.name}{advice}:\n{lines}")
+                advice = _HOW_TO_SKIP if len(good) else ""
+                raise ValueError(f"Repair or remove {bad} images of {self.name}:\n{lines}{advice}")
             warnings.warn(f"Skipping {bad} images of {self.name}:\n{lines}", stacklevel=2)
         return good
 

@@ -25,7 +25,7 @@ from ..utils.files import legible
 from ..utils.progress import log
 from ..utils.splits import Indices
 
-# %% ../../nbs/models/removal.ipynb #e4e19157
+# %% ../../nbs/models/removal.ipynb #27c8e933
 def _by_name(cache: FeatureCache, remove: Any) -> tuple[list[int], Any]:
     """Find the images that are named as the model knows them, and return the rest too."""
     if isinstance(remove, pd.DataFrame) and "path" in remove:
@@ -89,7 +89,7 @@ def without(cache: FeatureCache, rows: Indices, adapted: bool) -> FeatureCache:
     """Return a feature cache without some rows. `adapted` says that BatchNorm has seen images."""
     if len(cache) - len(rows) < 2:
         raise ValueError("That would leave fewer than two images. Remove fewer.")
-    log.info(f"  {len(rows)} images are removed")
+    log.info(f"  Removing {len(rows)} of its images")
     _warn_of_traces(cache, rows, adapted)
     kept = cache.subset(np.setdiff1d(np.arange(len(cache)), rows))
     # Images that the backbone has learned must still be left out of any test.
