@@ -59,7 +59,7 @@ def learn_group_weights(
         optimizer.step()
     return dict(zip(features, logs.softmax(0).tolist(), strict=True)), loss.item()
 
-# %% ../nbs/08_default.ipynb #27966670
+# %% ../nbs/08_default.ipynb #aeef5622
 ROUGH, FINE = 1e-3, 1e-5  # tolerances, for comparing precisions and for the heads that are kept
 
 
@@ -83,21 +83,26 @@ def in_folds(whole: Regression, splits: Splits) -> list[Regression]:
     return [whole._replace(features=x[train], targets=y[train]) for train, _ in splits]
 
 
+def _held_out_logits(
+    whole: Regression, heads: Sequence[Tensor], splits: Splits
+) -> list[tuple[Tensor, Indices]]:
+    pairs = zip(heads, splits, strict=True)
+    return [(logits(head, whole.features)[val], val) for head, (_, val) in pairs]
+
+
 def held_out_predictions(whole: Regression, heads: Sequence[Tensor], splits: Splits) -> list[Array]:
     """Predict each split's validation rows with the head that was fitted without them."""
-    pairs = zip(heads, splits, strict=True)
-    return [whole.likelihood.mean(logits(h, whole.features[val])).numpy() for h, (_, val) in pairs]
+    return [whole.likelihood.mean(z).numpy() for z, _ in _held_out_logits(whole, heads, splits)]
 
-# %% ../nbs/08_default.ipynb #7a6febab
+# %% ../nbs/08_default.ipynb #0173624c
 def _search_precision(whole: Regression, splits: Splits, unit: float) -> tuple[float, list[Tensor]]:
     """Lower the prior's precision until the held-out NLL rises. Return the best and its heads."""
     parts = in_folds(whole, splits)
     best, least, heads = PENALTIES[0] * unit, np.inf, [part.blank() for part in parts]
-    held = [(whole.features[val], whole.targets[val]) for _, val in splits]
     for penalty in track(PENALTIES, len(PENALTIES), "heads"):
         tried = [part.mode(penalty * unit, h, ROUGH) for part, h in zip(parts, heads, strict=True)]
-        pairs = zip(tried, held, strict=True)
-        loss = sum(whole.likelihood.loss(logits(head, x), y)[0] / len(y) for head, (x, y) in pairs)
+        held = _held_out_logits(whole, tried, splits)
+        loss = sum(whole.likelihood.loss(z, whole.targets[val])[0] / len(val) for z, val in held)
         if loss > least:
             break
         best, least, heads = penalty * unit, loss, tried

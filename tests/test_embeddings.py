@@ -81,6 +81,16 @@ def test_update_prior_audit_and_suggest(model):
     )
 
 
+def test_a_model_does_not_change_with_the_array_that_it_was_fitted_to():
+    x, y = blobs(100, 0)
+    x, more = x.astype(np.float32), blobs(20, 1)
+    model = bt.fit((x, y))
+    assert np.array_equal(x, blobs(100, 0)[0].astype(np.float32))
+    before = model.update(more).predict(TEST[0]).probs
+    x[:] = 0
+    np.testing.assert_array_equal(model.update(more).predict(TEST[0]).probs, before)
+
+
 def test_bad_embeddings_are_refused_with_the_cause(model):
     x, y = blobs(20, 0)
     holed = np.where(np.arange(20)[:, None] == 3, np.nan, x)

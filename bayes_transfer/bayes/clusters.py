@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CUT_IN_A_CLASS', 'CUT_WITHOUT_CLASSES', 'CUTS_IN_A_CLASS', 'CUTS_WITHOUT_CLASSES', 'CLUSTERED_SET', 'TIGHT_CLUSTER',
-           'FEWEST', 'WIDEST', 'MOST_IN_A_PART', 'find_clusters']
+           'FEWEST', 'WIDEST', 'MOST_IN_A_PART', 'MOST_IN_THE_REFERENCE', 'find_clusters']
 
 # %% ../../nbs/bayes/clusters.ipynb #4bea3289
 from collections.abc import Iterable, Sequence
@@ -88,8 +88,8 @@ def _gaussian_like(features: Tensor, parts: Indices) -> Tensor:
         part.addmm_(mixing, residuals, alpha=len(residuals) ** -0.5)
     return drawn
 
-# %% ../../nbs/bayes/clusters.ipynb #5576da80
-WIDEST, MOST_IN_A_PART = 1024, 3000
+# %% ../../nbs/bayes/clusters.ipynb #cfd42abd
+WIDEST, MOST_IN_A_PART, MOST_IN_THE_REFERENCE = 1024, 3000, 10_000
 
 
 def _joined(feature_groups: Iterable[Tensor]) -> Tensor:
@@ -116,6 +116,14 @@ def _parts(features: Tensor, labels: Indices) -> Indices:
     return parts
 
 
+def _usual_ratio(features: Tensor, parts: Indices, cut: float) -> float:
+    """Return the median isolation ratio of a Gaussian reference, from some parts of a large set."""
+    if (every := 1 + len(parts) // MOST_IN_THE_REFERENCE) > 1:
+        rows = np.flatnonzero(np.isin(parts, np.unique(parts)[::every]))
+        features, parts = features[rows], parts[rows]
+    return float(np.median(_cluster(_gaussian_like(features, parts), parts, cut)[1]))
+
+
 def _by_label(clusters: Indices, strata: Indices) -> Indices:
     """Number the clusters that hold over two thirds of some stratum. Other images get 0."""
     (cluster, stratum), counts = np.unique([clusters, strata], axis=1, return_counts=True)
@@ -140,7 +148,7 @@ def find_clusters(
     clusters, ratios = _cluster(features, parts, cut)
     if labels is None and strata is not None and (kinds := _by_label(clusters, strata)).any():
         clusters, ratios = _cluster(features, parts := _parts(features, kinds), cut)
-    ratios /= max(np.median(_cluster(_gaussian_like(features, parts), parts, cut)[1]), 1e-6)
+    ratios /= max(_usual_ratio(features, parts, cut), 1e-6)
     if np.median(ratios) >= CLUSTERED_SET:
         tight = np.asarray(scipy.ndimage.median(ratios, clusters, clusters)) < TIGHT_CLUSTER
         return np.where(tight, clusters, len(alone) + alone)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['EmbeddingSelection', 'EmbeddingHead', 'checked_for_embeddings']
 
-# %% ../../nbs/methods/embedded.ipynb #6368da23
+# %% ../../nbs/methods/embedded.ipynb #28cf7201
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..data import embeddings
@@ -25,13 +26,13 @@ from ..networks.backbones import Backbone, for_embeddings
 from ..networks.extractors import PLAIN
 from ..utils.checks import listing
 
-# %% ../../nbs/methods/embedded.ipynb #e4025f7a
+# %% ../../nbs/methods/embedded.ipynb #d20bc95c
 class EmbeddingSelection(Selection):
     """The selection for embeddings, which are their own features."""
 
     def _heads(self, prior: HeadPrior | None) -> LinearHeadFit:
         problem, recipe = self.problem, head_recipe(self.problem)
-        features = {PLAIN: embeddings.stacked(problem.images.pictures)}
+        features = {PLAIN: embeddings.borrowed(problem.images.pictures)}
         self.chosen = Chosen(notes=problem.data.validation(recipe.val_fraction, problem.seed).notes)
         return LinearHeadFit(
             task=problem.task,
@@ -58,7 +59,12 @@ class EmbeddingHead(Head):
     def fit(self, problem: Problem, prior: HeadPrior | None = None) -> Posterior:
         """Fit the head by cross-validation, and calibrate it out of fold."""
         selection = EmbeddingSelection(problem)
-        return finished(selection, under_prior(selection, prior) or selection.best(), "head")
+        heads = under_prior(selection, prior) or selection.best()
+        posterior = finished(selection, heads, "head")
+        # The fit read the caller's array. Copying it only now keeps the peak of memory lower.
+        assert posterior.details is not None
+        cache = replace(heads.cache, features={PLAIN: heads.cache.features[PLAIN].clone()})
+        return posterior.described(replace(posterior.details, cache=cache))
 
 
 def checked_for_embeddings(
