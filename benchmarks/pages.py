@@ -110,3 +110,4 @@ def filled(page: str) -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
+    retention.figure(KEPT / "retention").savefig(KEPT / "retention" / "curves.png", dpi=110)
