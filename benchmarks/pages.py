@@ -89,6 +89,7 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "few_embeddings": partial(embeddings.table, KEPT / "embeddings"),
     "forgetting": partial(retention.least_forgetting, KEPT / "retention"),
     "operating_points": partial(retention.operating_points, KEPT / "retention"),
+    "chain": partial(retention.chain, KEPT / "retention"),
     **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
     "masks": partial(_tasks, "segmentation", "miou", "dice", "ece", "auroc"),
     "tags": partial(_tasks, "multilabel", "map", "f1", "ece"),
