@@ -1,7 +1,7 @@
+import shutil
 import socket
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -68,8 +68,7 @@ def colour_images(per_class, seed):
 
 def unpacked(name, folder):
     """The folder, with an archive of tests/stored unpacked in it."""
-    with tarfile.open(Path(__file__).parent / "stored" / name) as archive:
-        archive.extractall(folder, filter="data")
+    shutil.unpack_archive(Path(__file__).parent / "stored" / name, folder)
     return folder
 
 

@@ -213,8 +213,9 @@ def test_a_dask_cluster_that_loses_a_worker_gives_the_local_results(plan, monkey
     (own := tmp_path / "own").mkdir()  # which is not the workers' folder
     (own / "for_dask.py").write_text(OWN_METHOD)
     monkeypatch.syspath_prepend(own)
-    plan = replace(plan, checkpoint_every=0, methods="bnn_learned,for_dask:Mine")
+    plan = replace(plan, methods="bnn_learned,for_dask:Mine")
     local, _ = carry_out(plan)
+    plan = replace(plan, checkpoint_every=0)
     plan, port, dask = (
         afresh(plan, monkeypatch),
         free_port(),
