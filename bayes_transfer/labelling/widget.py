@@ -77,7 +77,7 @@ class _Saved(NamedTuple):
         for names, flagged in ((labels.skipped, self.skipped), (labels.reviewed, self.reviewed)):
             (names.add if flagged else names.discard)(name)
 
-# %% ../../nbs/labelling/widget.ipynb #52ae780c
+# %% ../../nbs/labelling/widget.ipynb #2e917f9e
 class Session(anywidget.AnyWidget):  # type: ignore[misc]
     """The widget that `label` and `review` return. Its methods do what its buttons do."""
 
@@ -290,6 +290,8 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
                 zoom=[message["row"], _data_url(pictures[message["row"]], LARGE)]
             ),
         }
+        # If the features end during this action, the browser must ask once more, for the guesses.
+        was_working = bool(self._queue.pool and self._queue.pool.thread.is_alive())
         try:
             actions[message["action"]]()
         except (ValueError, OSError) as error:
@@ -298,7 +300,8 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
                 self._file.read()
         if message["page"] != self._pages:
             reply["images"] = self._thumbnails
-        self.send(reply | {"view": self._view()})
+        view = self._view()
+        self.send(reply | {"view": view | {"working": view["working"] or was_working}})
         self._queue.start()
 
     def _ipython_display_(self) -> None:
