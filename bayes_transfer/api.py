@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['AnyModel', 'MODELS', 'model_of', 'fit', 'load']
 
-# %% ../nbs/interface/api.ipynb #e2434bc0
+# %% ../nbs/interface/api.ipynb #10ce5178
 import copy
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -37,6 +37,7 @@ from .regression import Regressor
 from .segmentation import Segmenter
 from .source.loading import load_prior
 from .tagging import Tagger
+from .tasks.numbers import stored_bounds
 from .training.settings import checked_scale
 from .utils.checkpoints import RunCache
 from .utils.checks import flag, number, one_of, whole
@@ -86,7 +87,7 @@ def _given_backbone(
         return rebuild(made_for, backbone).under(learned)
     return open_backbone(backbone, checkpoint, learned).under(learned)
 
-# %% ../nbs/interface/api.ipynb #7cf16cf3
+# %% ../nbs/interface/api.ipynb #41c5abd3
 @dataclass(frozen=True)
 class _Request:
     """One call of `fit`, after its arguments are checked and its data is read."""
@@ -116,7 +117,7 @@ class _Request:
         if bounds := state.task.bounds(images.targets, images.classes, self.options.bounds):
             record["data"]["bounds"] = bounds
             if self.options.bounds is not None:
-                record["given_bounds"] = bounds
+                record["given_bounds"] = stored_bounds(self.options.bounds, images.classes, bounds)
         seen, cache = state.seen, state.cache
         if len(seen.training()) == len(images):
             seen = replace(seen, groups=data.seen.groups + seen.groups[len(images) :])
@@ -165,7 +166,7 @@ class _Request:
         runs.discard()
         return state
 
-# %% ../nbs/interface/api.ipynb #331f9e42
+# %% ../nbs/interface/api.ipynb #c8fb8131
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -192,7 +193,7 @@ def fit(
     encoding: str | None = None,
     decimal: str | None = None,
     tag_separator: str | None = None,
-    bounds: tuple[float | None, float | None] | None = None,
+    bounds: Sequence[float | None] | Mapping[str, Sequence[float | None]] | None = None,
     n: int | None = None,
     ignore: Any = None,
     instances: bool | None = None,
@@ -242,7 +243,8 @@ def fit(
     decimal: "." or ",", the decimal mark of a table whose numbers could be read either way.
     tag_separator: what lies between the tags in a cell. With "", no cell is split.
     bounds: the least and the greatest that the number can be; either may be None. By default they
-        follow from the training numbers: 0 if none is negative, for one.
+        follow from the training numbers: 0 if none is negative, for one. For several numbers, give
+        one pair for all, or a dict of pairs by heading.
     n: train on a seeded, class-balanced subset of this many images.
     ignore: mask values or class names to leave out.
     instances: whether the masks' values number the objects of one class, and so are no classes.

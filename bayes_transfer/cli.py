@@ -297,7 +297,7 @@ def _inspect(arguments: Namespace) -> str:
     facts = {"weights": prior.size, **rank, "mean_variance": prior.mean_variance}
     return _formatted(facts | readable_info(prior), arguments, "json")
 
-# %% ../nbs/interface/cli.ipynb #92917b83
+# %% ../nbs/interface/cli.ipynb #35977978
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"error: {message}. See {self.prog} --help.\n")
@@ -307,12 +307,17 @@ def _scale(text: str) -> Any:
     return values[0] if len(values := as_list(text)) == 1 else values
 
 
-def _columns(text: str) -> dict[str, str]:
-    """Parse `file=HEADING,label=HEADING`, where a heading may hold commas and spaces."""
-    pairs = [part.partition("=") for part in re.split(r"[, ]+(?=\w+=)", text)]
-    if not all(heading for _, _, heading in pairs):
-        raise ArgumentTypeError("write it as file=HEADING,label=HEADING")
-    return {role: heading for role, _, heading in pairs}
+def _columns(text: str) -> dict[str, str | list[str]]:
+    """Parse `file=HEADING,label=HEADING`, where a heading may hold commas and spaces.
+
+    A role that is repeated has several columns.
+    """
+    found: dict[str, list[str]] = {}
+    for role, _, heading in (part.partition("=") for part in re.split(r"[, ]+(?=\w+=)", text)):
+        if not heading:
+            raise ArgumentTypeError("write it as file=HEADING,label=HEADING")
+        found.setdefault(role, []).append(heading)
+    return {role: each if len(each) > 1 else each[0] for role, each in found.items()}
 
 
 def _cost(text: str) -> dict[str, float]:
@@ -378,7 +383,7 @@ def _add_outputs(add: _Add) -> None:
     add(printing, "--out", help="a file to write, in place of standard output")
     add(printing, "--format", choices=["csv", "json"])
 
-# %% ../nbs/interface/cli.ipynb #721d03cf
+# %% ../nbs/interface/cli.ipynb #d4e9e129
 def _add_for_training(add: _Add) -> None:
     learn, fit, both = (
         partial(add, "learn-prior"),
@@ -436,7 +441,9 @@ def _add_for_reading(add: _Add) -> None:
     images = partial(add, "fit predict evaluate suggest update")
     images("--skip-unreadable", action="store_true", help="warn of bad files and go on")
     tables = partial(add, "fit predict evaluate report update export")
-    tables("--columns", type=_columns, action=_Update, help="as in file=scan,label=finding")
+    tables(
+        "--columns", type=_columns, action=_Update, help="as in file=scan,label=age,label=weight"
+    )
     grouped = partial(add, "fit update evaluate report")
     grouped("--groups", metavar="HEADING", help="a table's column of patients, videos or the like")
     tables("--encoding", help="a table's encoding, such as gbk")

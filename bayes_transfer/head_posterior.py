@@ -73,7 +73,7 @@ class Laplace(NamedTuple):
         mean, rows = (torch.cat([t[:, :-1] @ basis, t[:, -1:]], 1) for t in (self.mean, self.rows))
         return self._replace(mean=mean, rows=rows)
 
-# %% ../nbs/09_next_prior.ipynb #9fb06826
+# %% ../nbs/09_next_prior.ipynb #58e8f1e5
 SCALES = (1.0, 0.1, 0.01, 10.0)
 
 
@@ -103,7 +103,11 @@ def fit_under_prior(
     def on(x: Tensor, prior: Laplace) -> FoldHeads:
         spectrum = Spectrum.of(torch.cat([prior.rows[:, :-1], x]))
         whole = Regression(x, torch.from_numpy(targets), len(prior.mean), spectrum, likelihood)
-        return _search_scale(whole, prior, splits)
+        if (units := likelihood.units(targets)) is None:
+            return _search_scale(whole, prior, splits)
+        whole = whole._replace(targets=whole.targets / torch.from_numpy(units))
+        prior = prior._replace(mean=prior.mean / torch.from_numpy(units)[:, None])
+        return _search_scale(whole, prior, splits).in_units(units)
 
     span = torch.cat([features, prior.rows[:, :-1], prior.mean[:, :-1]])
     if 2 * len(span) > span.shape[1]:
@@ -111,7 +115,7 @@ def fit_under_prior(
     basis = torch.linalg.qr(span.T).Q
     return on(features @ basis, prior.in_basis(basis)).from_basis(basis)
 
-# %% ../nbs/09_next_prior.ipynb #8c36d363
+# %% ../nbs/09_next_prior.ipynb #9b745e29
 def agreement(prior: Laplace, features: Tensor, targets: Array, likelihood: Likelihood) -> float:
     """Test whether a prior's head predicts the targets, and return the test statistic.
 
@@ -123,6 +127,8 @@ def agreement(prior: Laplace, features: Tensor, targets: Array, likelihood: Like
     if numbers.shape[1] == 1:  # Student's t for a correlation
         r = float(torch.corrcoef(torch.cat([outputs, numbers], 1).T)[0, 1])
         return r * math.sqrt(max(len(numbers) - 2, 0) / (1 - r**2 + 1e-6))
+    if (units := likelihood.units(targets)) is not None:
+        outputs = outputs / torch.from_numpy(units)
     each = ((outputs - outputs.mean(0)) * (numbers - numbers.mean(0))).sum(1)
     return float(each.mean() / each.std().clamp_min(1e-12)) * math.sqrt(len(each))
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ROUGH', 'FINE', 'held_out_means', 'learn_group_weights', 'FoldHeads', 'in_folds', 'held_out_predictions',
-           'fits_in_span', 'fit_heads', 'tempered_nlls', 'paired_gain']
+           'fits_in_span', 'fit_heads', 'tempered_nlls', 'paired_gain', 'mean_and_error']
 
 # %% ../nbs/08_default.ipynb #8f789963
 from collections.abc import Mapping, Sequence
@@ -59,7 +59,7 @@ def learn_group_weights(
         optimizer.step()
     return dict(zip(features, logs.softmax(0).tolist(), strict=True)), loss.item()
 
-# %% ../nbs/08_default.ipynb #aeef5622
+# %% ../nbs/08_default.ipynb #32e11a7b
 ROUGH, FINE = 1e-3, 1e-5  # tolerances, for comparing precisions and for the heads that are kept
 
 
@@ -75,6 +75,11 @@ class FoldHeads:
         """Map heads that were fitted in an orthonormal basis back to the full feature space."""
         weights = torch.cat([self.weights[..., :-1] @ basis.T, self.weights[..., -1:]], 2)
         return replace(self, weights=weights)
+
+    def in_units(self, units: Array) -> "FoldHeads":
+        """Map heads that were fitted to `targets / units` back to the targets' own units."""
+        weights = self.weights * torch.from_numpy(units)[:, None]
+        return replace(self, weights=weights, held_out=[each * units for each in self.held_out])
 
 
 def in_folds(whole: Regression, splits: Splits) -> list[Regression]:
@@ -119,7 +124,7 @@ def _fit_heads(whole: Regression, splits: Splits) -> FoldHeads:
     predictions = held_out_predictions(whole, heads, splits)
     return FoldHeads(precision, torch.stack([*heads, last]), predictions)
 
-# %% ../nbs/08_default.ipynb #d3d6ed49
+# %% ../nbs/08_default.ipynb #fdca86fc
 def fits_in_span(images: int, width: int, outputs: int) -> bool:
     """Say whether a head is faster to fit in the span of the images than on all its features."""
     return 2 * images < width and images < 100 * outputs
@@ -134,15 +139,17 @@ def fit_heads(
     """
 
     def on(x: Tensor) -> FoldHeads:
-        truth = torch.from_numpy(targets)
-        return _fit_heads(Regression(x, truth, outputs, Spectrum.of(x), likelihood), splits)
+        units = likelihood.units(targets)
+        truth = torch.from_numpy(targets if units is None else targets / units)
+        heads = _fit_heads(Regression(x, truth, outputs, Spectrum.of(x), likelihood), splits)
+        return heads if units is None else heads.in_units(units)
 
     if not fits_in_span(len(features), features.shape[1], outputs):
         return on(features)
     basis, inputs = torch.linalg.qr(features.T)
     return on(inputs.T.contiguous()).from_basis(basis)
 
-# %% ../nbs/08_default.ipynb #5f3899bc
+# %% ../nbs/08_default.ipynb #ed33638b
 def tempered_nlls(means: Sequence[Array], targets: Array, likelihood: Likelihood) -> Tensor:
     """Return each row's NLL after temperature scaling, so that mere confidence wins nothing."""
     mean = np.concatenate(means)
@@ -164,7 +171,11 @@ def paired_gain(
     group rise and fall together.
     """
     ours, theirs = (tempered_nlls(each, targets, likelihood) for each in (means, rival))
-    gains = (theirs - ours).numpy()
+    return mean_and_error((theirs - ours).numpy(), groups)
+
+
+def mean_and_error(gains: Array, groups: Indices | None = None) -> tuple[float, float]:
+    """Return the mean of some values, and its standard error, clustered by `groups`."""
     members = np.arange(len(gains)) if groups is None else np.unique(groups, return_inverse=True)[1]
     sums = np.bincount(members, gains - gains.mean())
     error = sums.std(ddof=1) * len(sums) ** 0.5 / len(gains) if len(sums) > 1 else np.inf

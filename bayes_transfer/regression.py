@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['NumberPredictions', 'Regressor']
 
-# %% ../nbs/models/regression.ipynb #93bb1647
+# %% ../nbs/models/regression.ipynb #eb7fb7c5
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,69 +19,89 @@ from .bayes.calibration import Calibration
 from .data.dataset import ImageDataset
 from .models.model import Model
 from .models.predictions import BasePredictions, Outputs, rows_of
-from .tasks.numbers import NUMBERS, within
+from .tasks.numbers import NUMBERS, Bounds, squeezed, within
 from .uncertainty import Array
 from .utils.files import PathLike
 
-# %% ../nbs/models/regression.ipynb #8b916035
+# %% ../nbs/models/regression.ipynb #66080bef
 @dataclass(frozen=True, eq=False, repr=False)
 class NumberPredictions(BasePredictions):
-    """A regressor's predictions, with one of `values` for each of `paths`."""
+    """A regressor's predictions, with one of `values` for each of `paths`.
+
+    For several numbers, `values` and `std` have a column for each of `columns`.
+    """
 
     _by_row = ("values",)
     values: Array = field(repr=False)
+    columns: Sequence[str] = field(repr=False)
     _calibration: Calibration = field(repr=False)
-    _bounds: Sequence[float | None] = field(repr=False)
+    _bounds: Bounds = field(repr=False)
+
+    @property
+    def _rows(self) -> Array:
+        """The values as images × numbers, even if there is one number."""
+        return self.values.reshape(len(self.values), len(self.columns))
 
     def _captions(self) -> list[str]:
-        return [f"{value:.4g}" for value in self.values]
+        return [", ".join(f"{value:.4g}" for value in row) for row in self._rows]
+
+    def _spread(self, factors: Any) -> Array:
+        """Multiply each number's factor by each image's √(1 + posterior variance)."""
+        assert self._variances is not None
+        return np.outer(np.sqrt(1 + self._variances.found), factors)
 
     @property
     def std(self) -> Array:
         """The standard deviation of each value's error, from the errors on held-out images."""
-        assert self._variances is not None
         if not self._calibration.misses:
             raise ValueError(
                 "Too few images were held out to know the errors. Fit or calibrate on ten or more."
             )
-        return np.asarray(
-            np.sqrt(np.square(self._calibration.misses).mean() * (1 + self._variances.found))
-        )
+        return squeezed(self._spread(np.sqrt(np.square(self._calibration.misses).mean(0))))
+
+    def _ends(self, coverage: float) -> Array:
+        """Return the intervals' low ends and high ends, each as images × numbers."""
+        reach = self._spread(self._calibration.interval_half_width(coverage))
+        return within(np.stack([self._rows - reach, self._rows + reach]), self._bounds)
 
     def intervals(self, coverage: float = 0.9) -> Array:
         """Return each image's conformal prediction interval, as a low and a high end.
 
         The intervals hold the true value for about `coverage` of the images. They are wider for an
-        image that is less like the training images, and keep to the bounds.
+        image that is less like the training images, and keep to the bounds. For several numbers
+        the shape is images × numbers × 2, and each number has that coverage by itself.
         """
-        assert self._variances is not None
-        reach = self._calibration.interval_half_width(coverage) * np.sqrt(1 + self._variances.found)
-        return within(np.stack([self.values - reach, self.values + reach], 1), self._bounds)
+        return squeezed(np.moveaxis(self._ends(coverage), 0, 2))
 
     def to_frame(self, coverage: float | None = None) -> pd.DataFrame:
         """Tabulate each image's value, its interval, and whether it is unfamiliar.
 
         The interval's `low` and `high` are at `coverage`: by default 90%, if the model is
-        calibrated.
+        calibrated. For several numbers, those headings end in each one's name, as `value_weight`.
         """
-        columns: dict[str, Any] = {"value": self.values}
+        parts = {"value": self._rows}
         if coverage is not None or self._calibration.misses:
-            columns["low"], columns["high"] = self.intervals(
-                0.9 if coverage is None else coverage
-            ).T
-        return self._frame(columns)
+            parts["low"], parts["high"] = self._ends(0.9 if coverage is None else coverage)
+        endings = [f"_{name}" for name in self.columns] if len(self.columns) > 1 else [""]
+        each = product(enumerate(endings), parts)
+        return self._frame({part + ending: parts[part][:, i] for (i, ending), part in each})
 
-    def _scores(self, truth: Array) -> dict[str, float]:
-        scores = NUMBERS.measure(self.values[:, None], truth)
+    def _scores_of(self, truth: Array, columns: list[int]) -> dict[str, float]:
+        scores = NUMBERS.measure(self._rows[:, columns], truth := truth[:, columns])
         if self._calibration.misses:
-            low, high = self.intervals(0.9).T
-            scores["coverage"] = float(((low <= truth[:, 0]) & (truth[:, 0] <= high)).mean())
+            low, high = self._ends(0.9)[..., columns]
+            scores["coverage"] = float(((low <= truth) & (truth <= high)).mean())
             scores["width"] = float((high - low).mean())
         return scores
 
-# %% ../nbs/models/regression.ipynb #c9877432
+    def _scores(self, truth: Array) -> dict[str, Any]:
+        scores = self._scores_of(truth, list(range(len(self.columns))))
+        each = {name: self._scores_of(truth, [i]) for i, name in enumerate(self.columns)}
+        return scores | ({"by_column": each} if len(each) > 1 else {})
+
+# %% ../nbs/models/regression.ipynb #a4a2653a
 class Regressor(Model[NumberPredictions]):
-    """A fitted regression model, which predicts one number for each image."""
+    """A fitted regression model, which predicts one or more numbers for each image."""
 
     task = "regression"
 
@@ -88,8 +109,10 @@ class Regressor(Model[NumberPredictions]):
         self, images: ImageDataset, found: Outputs, calibration: Calibration
     ) -> NumberPredictions:
         bounds = self.record["data"].get("bounds", [])
-        values = within(found.calibrated[:, 0], bounds)
-        return NumberPredictions(values, calibration, bounds, **rows_of(images, found.variances))
+        values = squeezed(within(found.calibrated, bounds))
+        return NumberPredictions(
+            values, self._names, calibration, bounds, **rows_of(images, found.variances)
+        )
 
     def evaluate(
         self, data: Any = None, *, groups: Any = None, skip_unreadable: bool = False
@@ -97,7 +120,7 @@ class Regressor(Model[NumberPredictions]):
         """Score the model's values and intervals on labelled images.
 
         It returns the "mae", "rmse" and "r2", and the "coverage" and mean "width" of the 90%
-        intervals.
+        intervals. For several numbers these are means, and "by_column" has each one's own.
 
         Images that it was trained on, their copies and their `groups` are left out, and counted in
         "left_out". If no other is left, they are scored, and "training_scores" is True.

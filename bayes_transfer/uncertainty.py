@@ -6,7 +6,7 @@
 __all__ = ['Array', 'TINY', 'BINS', 'of_truth', 'nll', 'brier', 'bin_sums', 'ece', 'scores', 'tempered', 'fit_temperature',
            'conformal_threshold', 'RiskCoverage', 'risk_coverage', 'entropy', 'auroc']
 
-# %% ../nbs/06_uncertainty.ipynb #0bacafdd
+# %% ../nbs/06_uncertainty.ipynb #a9a7feb8
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 from numpy.typing import NDArray
-from scipy.special import entr, log_softmax, softmax
 
 from .utils.checks import number
 
@@ -85,7 +84,7 @@ def scores(probs: Array, labels: Array) -> dict[str, float]:
         "overconfidence": float(confidence.mean() - correct.mean()),
     }
 
-# %% ../nbs/06_uncertainty.ipynb #e2964ac9
+# %% ../nbs/06_uncertainty.ipynb #d3390a08
 def _pieces(probs: Array) -> Iterator[slice]:
     """Slice the rows into about a million probabilities each, so that temporaries stay small."""
     rows = max(1, 2**20 // probs.shape[1])
@@ -98,10 +97,10 @@ def tempered(probs: Array, temperature: float) -> Array:
         return probs
     out = np.empty_like(probs)
     for rows in _pieces(probs):
-        out[rows] = softmax(np.log(probs[rows].clip(TINY)) / temperature, axis=1)
+        out[rows] = scipy.special.softmax(np.log(probs[rows].clip(TINY)) / temperature, axis=1)
     return out
 
-# %% ../nbs/06_uncertainty.ipynb #91540cd3
+# %% ../nbs/06_uncertainty.ipynb #f4295a81
 def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> float:
     """Fit temperature scaling (Guo et al., ICML 2017): the t in [0.2, 20] with the lowest NLL.
 
@@ -111,7 +110,9 @@ def fit_temperature(probs: Array, labels: Array, cautious: bool = False) -> floa
     smoothing = 0.5 * cautious / len(labels)
 
     def of_piece(rows: slice, t: float) -> float:
-        logs = log_softmax(np.log(probs[rows].clip(TINY), dtype=np.float64) / t, axis=1)
+        logs = scipy.special.log_softmax(
+            np.log(probs[rows].clip(TINY), dtype=np.float64) / t, axis=1
+        )
         return float(of_truth(logs, labels[rows]).sum() + smoothing * logs.mean(1).sum())
 
     def loss(log_t: float) -> float:
@@ -163,10 +164,10 @@ def risk_coverage(confidence: Array, correct: Array) -> RiskCoverage:
     risk = np.cumsum(~correct[order]) / answered
     return RiskCoverage(ranked[last_of_tie], answered[last_of_tie] / len(order), risk[last_of_tie])
 
-# %% ../nbs/06_uncertainty.ipynb #f7863e36
+# %% ../nbs/06_uncertainty.ipynb #b40f0ce2
 def entropy(probs: Array) -> Array:
     """Return the entropy -Σₖ pₖ log pₖ of each row of probabilities, in nats."""
-    return np.concatenate([entr(probs[rows]).sum(1) for rows in _pieces(probs)])
+    return np.concatenate([scipy.special.entr(probs[rows]).sum(1) for rows in _pieces(probs)])
 
 
 def auroc(familiar: Array, unfamiliar: Array) -> float:

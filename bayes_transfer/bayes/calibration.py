@@ -17,7 +17,7 @@ from torch import Tensor
 from ..uncertainty import Array, conformal_threshold, fit_temperature, of_truth
 from ..utils.checks import number
 
-# %% ../../nbs/bayes/calibration.ipynb #36e3a613
+# %% ../../nbs/bayes/calibration.ipynb #5839a850
 FEWEST_TO_CALIBRATE = 10
 
 
@@ -27,7 +27,8 @@ class Calibration(NamedTuple):
     softmax_temperature: float = 1.0
     truth_probs: tuple[float, ...] = ()  # held-out probabilities of the true class, sorted
     truth_labels: tuple[int, ...] = ()  # the true classes, in that order
-    misses: tuple[float, ...] = ()  # for regression: the errors, in units of the predicted spread
+    # For regression, the errors in units of the predicted spread: a list each, for several numbers.
+    misses: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, probs: Array, labels: Array, out_of_fold: bool = False) -> Self:
@@ -69,9 +70,14 @@ class Calibration(NamedTuple):
                 least[label] = conformal_threshold(probs[labels == label], coverage)
         return least
 
-    def interval_half_width(self, coverage: float) -> float:
-        """Return a conformal interval's half-width, in units of the predicted spread."""
-        return -conformal_threshold(-np.array(self.misses), coverage)
+    def interval_half_width(self, coverage: float) -> Any:
+        """Return a conformal interval's half-width, in units of the predicted spread.
+
+        For several numbers it is a list, with a half-width for each.
+        """
+        if (misses := np.array(self.misses)).ndim == 1:
+            return -conformal_threshold(-misses, coverage)
+        return [-conformal_threshold(-column, coverage) for column in misses.T]
 
     def stored(self) -> dict[str, Any]:
         """Return the calibration as JSON values, under the keys of a model's file."""

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..uncertainty import TINY, Array, fit_temperature
 from ..utils.splits import Indices
 
-# %% ../../nbs/bayes/likelihoods.ipynb #993f460b
+# %% ../../nbs/bayes/likelihoods.ipynb #279139dc
 class Likelihood(ABC):
     """The observation model that links a linear head's outputs to the targets.
 
@@ -57,6 +57,10 @@ class Likelihood(ABC):
     def regression_targets(self, targets: Tensor) -> Tensor:
         """Encode the targets as real numbers that a Gaussian process can regress on."""
         return targets
+
+    def units(self, targets: Array) -> Array | None:
+        """Return what to divide each output by so that all count alike, or None if they do."""
+        return None
 
     def curvature(self, mean: Tensor) -> Tensor:
         """Return the NLL's second derivative in each output, averaged over the rows."""
@@ -239,7 +243,7 @@ class Bernoulli(Likelihood):
         """Return each row's log-odds of the tag `output`."""
         return mean[:, output].logit(1e-7)
 
-# %% ../../nbs/bayes/likelihoods.ipynb #2c57bc92
+# %% ../../nbs/bayes/likelihoods.ipynb #b76b3778
 class Gaussian(Likelihood):
     """The Gaussian likelihood, for regression."""
 
@@ -260,23 +264,28 @@ class Gaussian(Likelihood):
         return _signs(logits)
 
     def nll_by_row(self, mean: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's NLL, with the noise variance estimated from these same rows."""
-        squares = (mean - targets).double().square().sum(1)
-        noise = squares.mean().clamp_min(1e-60)
-        return (squares / noise + (2 * torch.pi * noise).log()) / 2
+        """Return each row's NLL, with each output's noise variance taken from these rows."""
+        squares = (mean - targets).double().square()
+        noise = squares.mean(0).clamp_min(1e-60)
+        return (squares / noise + (2 * torch.pi * noise).log()).sum(1) / 2
 
     def surrogate_nll(self, guesses: Tensor, sharpness: Tensor, numbers: Tensor) -> Tensor:
-        """Return the mean NLL of `guesses`, with their mean squared error as the variance."""
-        return (1 + (2 * torch.pi * (F.mse_loss(guesses, numbers) + 1e-6)).log()) / 2
+        """Return the mean NLL of `guesses`, with each output's squared error as its variance."""
+        return (1 + (2 * torch.pi * ((guesses - numbers).square().mean(0) + 1e-6)).log()).sum() / 2
 
     def strata(self, targets: Array) -> Indices:
-        """Bin the targets by quantile into up to five ranges, with at most one per five rows."""
+        """Bin the first output by quantile into up to five ranges, at most one per five rows."""
         shares = np.linspace(0, 1, 1 + min(max(len(targets) // 5, 1), 5))[1:-1]
-        return np.searchsorted(np.quantile(targets, shares), targets[:, 0])
+        return np.searchsorted(np.quantile(targets[:, 0], shares), targets[:, 0])
 
     def regression_targets(self, targets: Tensor) -> Tensor:
         """Standardise the targets to mean 0 and variance 1."""
-        return (targets - targets.mean()) / targets.std().clamp_min(TINY)
+        return (targets - targets.mean(0)) / targets.std(0).clamp_min(TINY)
+
+    def units(self, targets: Array) -> Array | None:
+        """Return each output's standard deviation, if there are several."""
+        spread = targets.std(0, dtype=np.float64).astype(np.float32)
+        return np.where(spread > 0, spread, 1) if targets.shape[1] > 1 else None
 
     def curvature(self, mean: Tensor) -> Tensor:
         """Return 1 for each output, the second derivative of half the squared error."""

@@ -35,7 +35,7 @@ from ..utils.checks import listing
 from ..utils.files import digest
 from ..utils.splits import Indices
 
-# %% ../../nbs/data/dataset.ipynb #1f51c76b
+# %% ../../nbs/data/dataset.ipynb #8dbe6e49
 MOST_NPZ_BYTES = 16 * 10**9
 FINGERPRINTED = 10_000  # a larger set is fingerprinted by this many evenly spaced images
 
@@ -104,7 +104,9 @@ class Description(TypedDict):
     validation_images: NotRequired[int]
     table: NotRequired[ReadAs]
     integers: NotRequired[bool]  # whether the labels were given as integers
-    bounds: NotRequired[list[float | None]]  # the least and the greatest that a number can be
+    bounds: NotRequired[
+        list[Any]
+    ]  # the least and the greatest of a number, or such a pair for each
     content: NotRequired[str]  # a fingerprint that the order of the files does not change
 
 # %% ../../nbs/data/dataset.ipynb #a23f9f81
@@ -359,7 +361,7 @@ def _refuse_blanks(name: str, pictures: Sequence[Picture], labels: NDArray[Any])
         )
         raise ValueError(f"{name} has no label for {names}{shown}. Label or remove them.")
 
-# %% ../../nbs/data/dataset.ipynb #181f2587
+# %% ../../nbs/data/dataset.ipynb #b46372d6
 def labelled(
     name: str,
     pictures: Sequence[Picture],
@@ -393,7 +395,10 @@ def as_given(
     name: str, pictures: Sequence[Picture], labels: Iterable[Any], classes: Any = None
 ) -> ImageDataset:
     """Build a data set whose labels stay unparsed in `cells`, to be read as tags or numbers."""
-    rows = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
+    if isinstance(labels, pd.DataFrame):
+        rows = list(labels.index)
+    else:
+        rows = [label.tolist() if hasattr(label, "tolist") else label for label in labels]
     if len(rows) != len(pictures):
         raise ValueError(
             f"{name} has {len(pictures)} images and {len(rows)} labels. Give one each."
@@ -402,7 +407,9 @@ def as_given(
         isinstance(row, list | tuple) and all(v in (0, 1, None) or v != v for v in row)
         for row in rows
     )
-    if lists and len(widths := set(map(len, rows))) == 1 and max(widths) > 1:
+    if isinstance(labels, pd.DataFrame):
+        cells = labels.reset_index(drop=True).rename(columns=str)
+    elif lists and len(widths := set(map(len, rows))) == 1 and max(widths) > 1:
         headings = range(max(widths)) if classes is None else classes
         cells = pd.DataFrame(rows, columns=list(map(str, headings)))
     else:

@@ -83,7 +83,7 @@ def has_split(source: Path | pd.DataFrame, split: str, options: ReadOptions = AU
     table = read_table(source, options)
     return split_column(table) is not None and len(_in_split(table, split)) > 0
 
-# %% ../../nbs/data/labels.ipynb #b3a3ec4f
+# %% ../../nbs/data/labels.ipynb #4ffdb5f3
 YES = set("1 true yes y x ✓ ✔ ja wahr oui vrai sí si".split())
 NO = set("0 false no n nein falsch non faux".split())
 MISSING_MARKS = {"", "?", "na", "n/a", "#n/a", "nan"}
@@ -152,7 +152,8 @@ def _label_columns(table: Table) -> list[str]:
         return stated
     others = _others(table)
     others = [heading for heading in others if not is_index(table.cells[heading])] or others
-    return [single_column("label", others, table.name)] if others else []
+    several = table.options.raw  # tags and numbers may fill several columns
+    return [single_column("label", others, table.name, several)] if others else []
 
 
 def _refuse_predictions(table: Table, columns: list[str]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 from .dataset import ReadAs, folded
 from ..utils.checks import flag, listing, one_of
 
-# %% ../../nbs/data/options.ipynb #96b07d2e
+# %% ../../nbs/data/options.ipynb #74f989e4
 ROLES = ("file", "label", "split")
 CHOICES = {
     "decimal": (".", ","),
@@ -50,12 +50,14 @@ def matching(wanted: str, headings: Sequence[str]) -> str | None:
     return wanted if wanted in headings else next(alike, None)
 
 
-def single_column(role: str, candidates: Sequence[str], name: str) -> str:
+def single_column(role: str, candidates: Sequence[str], name: str, several: bool = False) -> str:
     """Return the only candidate column for a role, or raise an error that names them all."""
     if len(candidates) > 1:
         raise ValueError(
             f"Any of {listing(candidates, 30)} could be the {role}s in {name}. Say which, as in "
             f"columns={{{role!r}: {candidates[0]!r}}} (--columns {role}=NAME)."
+            + f" To predict several, list them: {{{role!r}: {list(candidates[:2])}}}."
+            * several
         )
     return candidates[0]
 

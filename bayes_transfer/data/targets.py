@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_TAGS', 'with_numbers', 'with_tags']
 
-# %% ../../nbs/data/targets.ipynb #f765f418
+# %% ../../nbs/data/targets.ipynb #5ec939d3
 import re
 import warnings
 from collections import Counter
@@ -21,6 +21,7 @@ from .labels import MISSING_MARKS, as_bits
 from .options import AUTO, ReadOptions, is_generic
 from .plausible import warn_of_typos
 from .tables import cell_text, listed_in
+from ..uncertainty import Array
 from ..utils.checks import listing
 
 # %% ../../nbs/data/targets.ipynb #fa60c65b
@@ -58,7 +59,7 @@ def _labelled(images: ImageDataset, blank: Sequence[bool]) -> ImageDataset:
     kept = images.subset(labelled_rows(images.name, images.names, blank))
     return replace(kept, read_as=images.read_as | {"unlabelled": int(sum(blank))})
 
-# %% ../../nbs/data/targets.ipynb #98ecce3c
+# %% ../../nbs/data/targets.ipynb #02a3f4ec
 def _written_with(texts: pd.Series, mark: str) -> pd.Series:
     """Flag the texts that are numbers if `mark` is the decimal mark."""
     point, other = map(re.escape, (mark, ".,".replace(mark, "")))
@@ -88,19 +89,8 @@ def _decimal_marks(images: ImageDataset, texts: pd.Series, earlier: str | None) 
     )
 
 
-def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageDataset:
-    """Parse a data set's label column as regression targets, one number for each image."""
-    if images.values is not None:
-        return images
-    if (cells := _texts(images)).shape[1] > 1:
-        raise ValueError(
-            f"Regression predicts one number, and {images.name} has {listing(cells)}. Choose one, "
-            f"as in columns={{'label': {cells.columns[0]!r}}}."
-        )
-    images = _labelled(
-        images, [is_blank(t) or folded(t) in MISSING_MARKS for t in cells.iloc[:, 0]]
-    )
-    given = _texts(images).iloc[:, 0]
+def _parsed(images: ImageDataset, given: pd.Series, options: ReadOptions) -> tuple[Array, str]:
+    """Parse one column of numbers, and return them with the decimal marks that it shows."""
     texts = (
         given.str.normalize("NFKC")
         .str.replace("\u2212", "-")
@@ -112,11 +102,39 @@ def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageData
     if len(marks) == 1:
         fits = _written_with(texts, marks)
         texts = texts.str.replace(".,".replace(marks, ""), "", regex=False).where(fits, "")
-        images = replace(images, read_as=images.read_as and images.read_as | {"decimal": marks})
     numbers = pd.to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(float)
     _refuse(images, given, (~(abs(numbers) < 1e15)).tolist(), "numbers")
-    values = numbers.astype(np.float32)[:, None]
-    return replace(images, classes=(str(given.name),), labels=None, values=values, integers=False)
+    return numbers.astype(np.float32), marks
+
+
+def _in_columns(images: ImageDataset) -> ImageDataset:
+    """Spread labels that were given as rows of numbers over a column each."""
+    read_as, cells = images.read_as or ReadAs(), images.cells
+    if (
+        cells is None
+        or "file" in read_as
+        or not all(isinstance(row, list | tuple) for row in cells.iloc[:, 0])
+    ):
+        return images
+    spread = pd.DataFrame(cells.iloc[:, 0].tolist()).rename(columns=str)
+    return replace(images, cells=spread, read_as=read_as | {"label": list(spread)})
+
+
+def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageDataset:
+    """Parse a data set's label columns as regression targets. A row with no number is left out."""
+    if images.values is not None:
+        return images
+    images = _in_columns(images)
+    blank = _texts(images).map(lambda text: is_blank(text) or folded(text) in MISSING_MARKS)
+    images = _labelled(images, blank.all(axis=1).tolist())
+    cells = _texts(images)
+    columns, marks = zip(*(_parsed(images, cells[h], options) for h in cells), strict=True)
+    if len(shown := set("".join(marks))) == 1:
+        images = replace(
+            images, read_as=images.read_as and images.read_as | {"decimal": shown.pop()}
+        )
+    headings, values = tuple(map(str, cells)), np.stack(columns, 1)
+    return replace(images, classes=headings, labels=None, values=values, integers=False)
 
 # %% ../../nbs/data/targets.ipynb #72a826d4
 MOST_TAGS = 2000

@@ -96,7 +96,7 @@ class TimeBudget:
                 stacklevel=2,
             )
 
-# %% ../../nbs/methods/budget.ipynb #86f8d946
+# %% ../../nbs/methods/budget.ipynb #061ec8b5
 @dataclass(frozen=True)
 class Costs:
     """Predicts the seconds that the steps of fitting a linear head will take."""
@@ -141,9 +141,13 @@ class Costs:
         products = (60 + 40 * self.folds) * 4 * self.images * (self.images if basis else width)
         return (basis + products * max(self.classes, 40)) / self.budget.cpu_speed
 
-    def fine_tuning(self, features: ImageFeatures, steps: int) -> float:
-        """Predict the seconds to fine-tune for `steps` steps and redo the features and heads."""
+    def training_step(self, features: ImageFeatures) -> float:
+        """Predict the seconds for one step of fine-tuning."""
         weights = sum(weight.numel() for weight in features.backbone.module.parameters())
-        count = 3 * steps * features.recipe.batch_size + self.images * len(features.augmentations)
-        others = 200 * steps * weights / self.budget.device_speed + 2 * self.images * self.decoding
-        return self.passes(features, count) + others + 4 * self.head(features.width)
+        updating = 200 * weights / self.budget.device_speed
+        return self.passes(features, 3 * features.recipe.batch_size) + updating
+
+    def refitting(self, features: ImageFeatures) -> float:
+        """Predict the seconds to extract all the features again, and fit the heads to one split."""
+        passes = self.passes(features, self.images * len(features.augmentations))
+        return passes + self.images * self.decoding + 2 * self.head(features.width)

@@ -34,7 +34,7 @@ from ..uncertainty import Array
 from ..utils.progress import track
 from ..utils.splits import Indices, Split, Splitter
 
-# %% ../../nbs/methods/cache.ipynb #35ade657
+# %% ../../nbs/methods/cache.ipynb #9f09cddb
 ClassProbs = dict[str, float]  # some classes' probabilities
 NOTABLE = 0.1  # with this share of images in clusters, folds that ignore them are scored too
 
@@ -66,6 +66,7 @@ class FeatureCache:
     chosen_with: int  # the number of images that chose the backbone and the size
     prior: HeadPrior | None = None
     # The ids of the fine-tuning images, each with its leave-one-out probabilities from before that.
+    # Those whose use is still the head's have features from before the backbone saw them.
     fine_tuned: Mapping[str, ClassProbs] = field(default_factory=dict)
     clusters: Indices | None = None  # similar images share a number
     tag_counts: Indices | None = None  # how many tags there were when each image was labelled

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['ANCHORS', 'HeadFit', 'Selection', 'covariance_rows', 'head_covariance']
 
-# %% ../../nbs/methods/head_fit.ipynb #2dc040b0
+# %% ../../nbs/methods/head_fit.ipynb #552b2a1e
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -28,14 +28,17 @@ from .head_prior import HeadPrior
 from .posterior import FitDetails, Posterior
 from .problem import Problem
 from .reading import DataSplits
-from .records import Chosen
+from .records import Chosen, Estimate
 from .task import Task
 from ..networks.backbones import Backbone, from_module
 from ..networks.hardware import Hardware
 from ..training.settings import Recipe
-from ..utils.splits import Indices, Splits, Splitter, subset
+from ..utils.splits import Indices, Split, Splits, Splitter, subset
 
-# %% ../../nbs/methods/head_fit.ipynb #7b2c20ec
+if TYPE_CHECKING:
+    from bayes_transfer.methods.tuning import Tunable
+
+# %% ../../nbs/methods/head_fit.ipynb #1f79cc39
 @dataclass(frozen=True, eq=False, kw_only=True)
 class HeadFit(ABC):
     """Fits a head to cached features by cross-validation, and calibrates it out of fold."""
@@ -44,6 +47,8 @@ class HeadFit(ABC):
     settings: ClassVar[tuple[str, ...]]
     # Whether the cache holds an image's whole target, so that a correction needs no features.
     holds_whole_targets: ClassVar[bool]
+    # The held-out images that it takes for the default to judge fine-tuning.
+    fewest_to_judge: ClassVar[int]
 
     task: Task
     classes: Sequence[str]
@@ -77,6 +82,11 @@ class HeadFit(ABC):
     @abstractmethod
     def uses_prior(self) -> bool:
         """Whether the best head is the one under the cache's prior."""
+
+    @property
+    @abstractmethod
+    def estimates(self) -> dict[str, Estimate]:
+        """The cross-validated scores, with the chosen head's under "model"."""
 
     @abstractmethod
     def _fit(self) -> tuple[Posterior, Chosen]: ...
@@ -113,12 +123,15 @@ class HeadFit(ABC):
         It returns the model's cache and the new one, which together will hold `total` images.
         """
 
-# %% ../../nbs/methods/head_fit.ipynb #7ec786c5
+# %% ../../nbs/methods/head_fit.ipynb #bf7b3cd3
 class Selection(ABC):
-    """Chooses a backbone and an image size for a problem, and extracts the images' features."""
+    """Chooses a backbone and an image size for a problem, and extracts the images' features.
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.budget = problem, problem.budget
+    It leaves time in the budget for `fine_tuning_steps` steps of fine-tuning.
+    """
+
+    def __init__(self, problem: Problem, fine_tuning_steps: int = 0) -> None:
+        self.problem, self.budget, self._steps = problem, problem.budget, fine_tuning_steps
         self.scores: dict[str, float] = {}  # each candidate's cross-validated NLL
         self.chosen = Chosen()  # the record's entries for the last candidate that was extracted
 
@@ -129,6 +142,13 @@ class Selection(ABC):
     @abstractmethod
     def under(self, prior: HeadPrior) -> HeadFit:
         """Return the head's fit under a prior, on the features that the prior was made with."""
+
+    @abstractmethod
+    def tunable(self, frozen: Any, split: Split, checked: bool = True) -> "Tunable":
+        """Set up the fine-tuning of a fit that this selection made.
+
+        Unless `checked`, no augmentation is tested for harm, so it only serves to predict costs.
+        """
 
 # %% ../../nbs/methods/head_fit.ipynb #50d0a602
 ANCHORS = 500

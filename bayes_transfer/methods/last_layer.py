@@ -73,7 +73,7 @@ def useful_groups(
     weights, _ = learn_group_weights(offered, targets, splits, likelihood)
     return heaviest_groups(weights, {k: x.shape[1] for k, x in offered.items()}, len(targets), fits)
 
-# %% ../../nbs/methods/last_layer.ipynb #cf520105
+# %% ../../nbs/methods/last_layer.ipynb #0b4044a7
 MATERIAL = 0.02  # nats. Where every head is nearly always right, a smaller lead means nothing
 DOUBTFUL, CLEAR = 2, 4  # a prior's agreement with the labels, in standard errors
 
@@ -98,7 +98,7 @@ class LinearHeadFit(HeadFit):
 
     settings = tuple("image_size test_crop val_fraction mixed_precision crop_area flip".split())
     settings += tuple("steps batch_size compile zoom rotate".split())
-    holds_whole_targets = True
+    holds_whole_targets, fewest_to_judge = True, 30
 
     fits: Callable[[int], bool] | None = None  # whether a head of this width is affordable
     fixed_weights: dict[str, float] | None = None  # of the feature groups; otherwise learned
@@ -150,7 +150,8 @@ class LinearHeadFit(HeadFit):
         return HeadCandidate(name, weights, scaling, heads)
 
     @cached_property
-    def _candidates(self) -> dict[str, HeadCandidate]:
+    def candidates(self) -> dict[str, HeadCandidate]:
+        """The heads that are worth comparing, cross-validated, by name."""
         offered = {"probe": True, "layers": self.group_weights, "prior": self._agreement > DOUBTFUL}
         return {name: self.candidate(name, self.folds.splits) for name in offered if offered[name]}
 
@@ -169,8 +170,8 @@ class LinearHeadFit(HeadFit):
         The multi-layer probe is favoured over the linear probe, and a prior that clearly agrees
         with the labels is favoured over both.
         """
-        probe, prior = self._candidates["probe"], self._candidates.get("prior")
-        own = self._candidates.get("layers", probe)
+        probe, prior = self.candidates["probe"], self.candidates.get("prior")
+        own = self.candidates.get("layers", probe)
         own = probe if self._leads(probe, own) else own
         errors = 2 if len(self.cache) < 15 else 1  # with so few, the error is itself a guess
         if prior is None or self._leads(own, prior, errors):
@@ -199,7 +200,7 @@ class LinearHeadFit(HeadFit):
         splits, random = self.folds
         if not splits:
             return {}
-        found = {name: self.estimate(each, splits) for name, each in self._candidates.items()}
+        found = {name: self.estimate(each, splits) for name, each in self.candidates.items()}
         found["model"] = found[self.best.name]
         if random:
             found["similar_images"] = self.estimate(self.candidate(self.best.name, random), random)

@@ -83,7 +83,7 @@ def pixel_cache(data: DataSplits, sample: PixelSample, standardiser: Standardise
     features = {"last": sample.last, "pixels": pixels, "weights": in_half(sample.weights)}
     return replace(FeatureCache.of(data, features, []), targets=sample.labels.numpy())
 
-# %% ../../nbs/methods/pixel_layer.ipynb #7cd37e02
+# %% ../../nbs/methods/pixel_layer.ipynb #2224e50e
 STEPS = 300
 SCALES = (1.0, 100.0)  # of a prior's covariance
 RIDGE = 0.05  # of the whole images' covariance, for features whose total variance is 1
@@ -107,11 +107,12 @@ class PixelHeadFit(HeadFit):
     """Fits a head with one hidden layer to sampled pixels, with or without a prior."""
 
     settings = tuple("image_size test_crop val_fraction mixed_precision crop_area flip".split())
-    holds_whole_targets = False
+    holds_whole_targets, fewest_to_judge = False, 10
 
     extractor: PixelExtractor
     standardiser: Standardiser
     most_folds: int = 5
+    temperature: float = 1.0  # to keep, if no image can be held out
     brief: bool = False  # a third of the steps, which is enough to compare image sizes
 
     @property
@@ -135,7 +136,8 @@ class PixelHeadFit(HeadFit):
         return train_head(pixels, len(self.classes), steps, self.splitter.seed, prior)
 
     @cached_property
-    def _offset(self) -> Tensor:
+    def offset(self) -> Tensor:
+        """What is added to a head's logits to undo the oversampling of rare classes."""
         return offset_for(self._pixels(np.arange(len(self.cache))), len(self.classes))
 
     def _cross_validated(
@@ -145,10 +147,10 @@ class PixelHeadFit(HeadFit):
         for train, val in track(splits, len(splits), "heads"):
             pixels, val = self._training_pixels(train, prior), np.setdiff1d(val, scored)
             if len(pixels.labels) and len(val):
-                found.append(self._train(pixels, prior)(self._pixels(val).features) + self._offset)
+                found.append(self._train(pixels, prior)(self._pixels(val).features) + self.offset)
                 scored = np.concatenate([scored, val])
         held = self._pixels(scored)
-        return held_out_scores(torch.cat(found), held, self._offset) if len(held.labels) else None
+        return held_out_scores(torch.cat(found), held, self.offset) if len(held.labels) else None
 
     def _agreeing_prior(self) -> list[Laplace]:
         """Return the prior's two layers, if its head recalls its classes better than chance."""
@@ -186,8 +188,9 @@ class PixelHeadFit(HeadFit):
         """Whether the chosen pixel head is one that was trained under the cache's prior."""
         return self.best.scale is not None
 
-    def _estimates(self) -> dict[str, Estimate]:
-        """Return the best head's cross-validated scores.
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """The best head's cross-validated scores.
 
         Where clusters were held out, folds that ignore them are scored too: only two, since each
         trains a head.
@@ -207,6 +210,10 @@ class PixelHeadFit(HeadFit):
             for name, (scores, splits) in found.items()
         }
 
+    def head_on(self, rows: Indices) -> PixelHead:
+        """Train the chosen kind of head on some of the images."""
+        return self._train(self._training_pixels(rows, self.best.prior), self.best.prior)
+
     def _head_tensors(self, temperature: float) -> dict[str, Tensor]:
         """Train the head on all the images, and return its layers with their curvature."""
         pixels = self._training_pixels(np.arange(len(self.cache)), self.best.prior)
@@ -222,10 +229,10 @@ class PixelHeadFit(HeadFit):
         cache, scores, fine = self.cache, self.best.scores, self.extractor.fine
         if len(np.setdiff1d(cache.targets, [IGNORED])) < 2:
             raise ValueError("The masks label fewer than two classes. Check them, and ignore=.")
-        temperature, lean = scores[:2] if scores else (1.0, (-self._offset / 2).exp())
+        temperature, lean = scores[:2] if scores else (self.temperature, (-self.offset / 2).exp())
         scaling = Scaling.of(cache.features, {"last": 1.0})
         tensors = self.standardiser._asdict() | self._head_tensors(temperature)
-        tensors |= {"offset": self._offset, "lean": lean}
+        tensors |= {"offset": self.offset, "lean": lean}
         tensors |= {"last_centre": scaling.centre, "last_scale": scaling.scale}
         anchors = covariance_rows(cache, self.strata, np.arange(len(cache)))
         rows = with_bias(scaling(cache.features)[anchors])
@@ -236,7 +243,7 @@ class PixelHeadFit(HeadFit):
         net = PixelNet(self.backbone, PixelLayout(asdict(fine.spec), self.extractor.sizes, shapes))
         net.load_state_dict(tensors | fine.state_dict(prefix="fine."), strict=False)
         chosen = Chosen(
-            head="prior" if self.uses_prior else "pixels", views=1, estimates=self._estimates()
+            head="prior" if self.uses_prior else "pixels", views=1, estimates=self.estimates
         )
         if self.best.scale is not None:
             chosen["scale"] = self.best.scale
@@ -251,6 +258,7 @@ class PixelHeadFit(HeadFit):
         """Set up a fit for an update, reusing a fitted segmenter's extractor and standardiser."""
         net: Any = posterior.samples[0]
         standardiser = Standardiser(net.centre.cpu(), net.scale.cpu())
+        fields["temperature"] = posterior.calibration.softmax_temperature
         return super().like(posterior, extractor=net, standardiser=standardiser, **fields)
 
     @staticmethod

@@ -87,7 +87,7 @@ def fine_image_size(masks: Iterable[Mask]) -> int:
     needed = THICKNESS * (outlines[areas > 0] / (2 * areas[areas > 0])).max(initial=0)
     return int(min(needed, np.median(sizes)))
 
-# %% ../../nbs/methods/pixel_samples.ipynb #97f72327
+# %% ../../nbs/methods/pixel_samples.ipynb #80bc3f11
 class PixelSample(NamedTuple):
     """The pixels that stand for one image, or with a first axis of images, for several."""
 
@@ -102,6 +102,7 @@ def in_half(values: Tensor) -> Tensor:
     return values.clamp(-6e4, 6e4).half()  # beyond that it would be infinite
 
 
+@torch.no_grad()
 def sample_image(
     extractor: PixelExtractor,
     image: Image.Image,

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['SIZES', 'SAMPLE', 'LARGE', 'COARSE', 'FINE_PIXEL', 'A_HEAD', 'SizeCandidate', 'PixelSelection']
 
-# %% ../../nbs/methods/pixel_selection.ipynb #e9756296
+# %% ../../nbs/methods/pixel_selection.ipynb #70be2327
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from bayes_transfer.methods.pixel_samples import (
     sample_images,
     stacked,
 )
+from .pixel_tuning import BATCH, PASSES_A_STEP, PixelTunable
 from .problem import Problem
 from .select import available
 from .summary import COMPARING
@@ -40,7 +42,7 @@ from ..training.settings import Recipe
 from ..utils.checks import updated
 from ..utils.files import Damaged, digest, read_tensors, write_tensors
 from ..utils.progress import Stopwatch, begin_stage, log, track
-from ..utils.splits import Indices, Splitter
+from ..utils.splits import Indices, Split, Splitter
 
 # %% ../../nbs/methods/pixel_selection.ipynb #b4146879
 SIZES, SAMPLE = (196, 294, 420), 24  # pixels; images
@@ -58,12 +60,12 @@ class SizeCandidate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backbone.spec.name} at {self.extractor.sizes[0]} px"
 
-# %% ../../nbs/methods/pixel_selection.ipynb #0107aeee
+# %% ../../nbs/methods/pixel_selection.ipynb #7f1dfc61
 class PixelSelection(Selection):
     """Selects the image sizes for a segmenter's two frozen networks, and samples the pixels."""
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
+    def __init__(self, problem: Problem, fine_tuning_steps: int = 0) -> None:
+        super().__init__(problem, fine_tuning_steps)
         self._recipe, self._hardware = updated(Recipe(), problem.settings), problem.hardware
         self._images, self._ids = problem.images, problem.data.seen.ids
 
@@ -80,7 +82,7 @@ class PixelSelection(Selection):
         self._hardware.place(extractor)
         return SizeCandidate(backbone, extractor)
 
-    def _seconds(self, candidate: SizeCandidate, passes: int, heads: float) -> float:
+    def _seconds(self, candidate: SizeCandidate, passes: float, heads: float) -> float:
         """Predict the seconds for `passes` passes of an image and for training `heads` heads."""
 
         def trial() -> float:
@@ -96,7 +98,8 @@ class PixelSelection(Selection):
         return passes * each + heads * A_HEAD / self.budget.cpu_speed
 
     def _finishing(self, candidate: SizeCandidate, mirrored: bool = False) -> float:
-        return self._seconds(candidate, len(self._images) * (1 + mirrored), heads=6)
+        passes = len(self._images) * (1 + mirrored) * (3 if self._steps else 1)
+        return self._seconds(candidate, passes + PASSES_A_STEP * self._steps, heads=6)
 
     def _sample(self, candidate: SizeCandidate, rows: Indices, flip: bool) -> PixelSample:
         """Sample these images' pixels, keeping each image's in the run cache for a resumed fit."""
@@ -106,7 +109,7 @@ class PixelSelection(Selection):
             pixels_for(len(rows)),
             [],
         )
-        data = self.problem.key(candidate.backbone.fingerprint, None, extractor.fine.state_dict())
+        data = self.problem.key(candidate.backbone.fingerprint, None, extractor.state_dict())
         name = digest(data, extractor.sizes, count, flip, self._hardware.describe())
         for row in track(rows, len(rows), "features"):
             path = runs.folder / "pixels" / f"{name}-{row}.safetensors"
@@ -181,6 +184,9 @@ class PixelSelection(Selection):
         """Return whether to add mirror images: they must be few, affordable and label-safe."""
         if len(self._images) > MIRRORED or self._finishing(candidate, True) > self.budget.left:
             return False
+        return self._safe_to_flip(candidate)
+
+    def _safe_to_flip(self, candidate: SizeCandidate) -> bool:
         test = pixel_test(candidate.extractor, self._images, self._ids, self._hardware)
         return label_preserving(self._recipe, {"flip"} & {*self.problem.optional}, test).flip
 
@@ -210,6 +216,21 @@ class PixelSelection(Selection):
         smallest, *others = (self._candidate(backbone, fine, (px, max(px, detail))) for px in sizes)
         self.budget.warn_if_short(self._seconds(smallest, len(self._images), heads=3), smallest)
         return self._all_images(self._search(others, rows) or smallest)
+
+    def tunable(self, frozen: PixelHeadFit, split: Split, checked: bool = True) -> PixelTunable:
+        """Set up the fine-tuning of both networks. They are mirrored only if that is label-safe."""
+        problem, candidate = self.problem, SizeCandidate(frozen.backbone, frozen.extractor)
+        flip = frozen.recipe.flip or (checked and self._safe_to_flip(candidate))
+        recipe = replace(
+            frozen.recipe, flip=flip, batch_size=problem.settings.get("batch_size", BATCH)
+        )
+
+        def sampled(extractor: PixelExtractor) -> PixelSample:
+            rows = np.arange(len(self._images))
+            return self._sample(candidate._replace(extractor=extractor), rows, frozen.recipe.flip)
+
+        parts = problem.task, self._images, frozen.backbone, recipe, self._hardware, problem.seed
+        return PixelTunable(*parts, split, frozen, partial(self._seconds, candidate), sampled)
 
     def under(self, prior: HeadPrior) -> PixelHeadFit:
         """Fit the pixel head under a prior, with the prior's own networks and image sizes."""

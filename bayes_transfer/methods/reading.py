@@ -141,7 +141,7 @@ def reading_summary(task: Task, images: ImageDataset) -> str:
         )
     return "\n".join([*lines, f"  {task.describe(images)}"])
 
-# %% ../../nbs/methods/reading.ipynb #0087f899
+# %% ../../nbs/methods/reading.ipynb #bcbbbd1e
 def _tell_of(decoding: Decoding, name: str) -> None:
     if decoding.windows:
         log.info(f"  The values are read through the window {listing(decoding.windows, 4, '; ')}")
@@ -196,11 +196,13 @@ class DataOptions:
         """Read and check every image, so that nothing fails after long work."""
         asked, opened = Decoding.asked(self.window, self.channels), self._open(task, data)
         bounds = task.bounds(opened.images.targets, opened.train.classes, self.bounds)
-        low, high = bounds or (None, None)
-        if ends := [
-            f"{word} {end:g}" for word, end in (("below", low), ("above", high)) if end is not None
-        ]:
-            log.info(f"  No prediction will be {' or '.join(ends)}. To change that, pass bounds=")
+        for name, pair in zip(
+            opened.train.classes, bounds if np.ndim(bounds) == 2 else [bounds], strict=False
+        ):
+            sides = zip(("below", "above"), pair, strict=False)
+            if ends := " or ".join(f"{word} {end:g}" for word, end in sides if end is not None):
+                of = f" of {name}" * (np.ndim(bounds) == 2)
+                log.info(f"  No prediction{of} will be {ends}. To change that, pass bounds=")
         if self.n is not None and self.val is None:
             opened = replace(opened, val=None)  # n counts every image that is trained on
         train, held, skip = opened.train, opened.val, self.skip_unreadable

@@ -52,7 +52,7 @@ class Chosen(TypedDict, total=False):
     estimates: dict[str, Estimate]  # "model" holds out any clusters, and "similar_images" does not
     clusters: dict[str, int]  # their "count", and the "images" in them
 
-# %% ../../nbs/methods/records.ipynb #c0428e64
+# %% ../../nbs/methods/records.ipynb #81bbc6c5
 class Record(TypedDict):
     """A model's provenance: its data, backbone, prior and settings, and what was chosen."""
 
@@ -67,7 +67,7 @@ class Record(TypedDict):
     seconds: float
     key: NotRequired[str]
     groups: NotRequired[str]  # the heading of a table's column
-    given_bounds: NotRequired[list[float | None]]  # `fit`'s `bounds`
+    given_bounds: NotRequired[Any]  # `fit`'s `bounds`
     updates: NotRequired[int]
     calibrated_on: NotRequired[int]  # the number of images that `calibrate` used
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NAMED', 'Arguments', 'resolve', 'checked_method', 'fit_key', 'announce']
 
-# %% ../../nbs/methods/resolve.ipynb #00aebbad
+# %% ../../nbs/methods/resolve.ipynb #64b14842
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ import numpy as np
 from ..bayes.updates import LearnedPrior
 from ..kronecker import KroneckerPrior
 from .default import Default
-from .finetune import NOT_FOR_MASKS, FineTune
+from .finetune import FineTune
 from .full_network import METHODS, FullNetwork, methods_for
 from .head import Head
 from .head_prior import HeadPrior
@@ -29,7 +29,7 @@ from ..training.settings import Scale, augmentation
 from ..utils.checks import listing, number, one_of, updated
 from ..utils.progress import log
 
-# %% ../../nbs/methods/resolve.ipynb #e4ea48c2
+# %% ../../nbs/methods/resolve.ipynb #bc83131f
 NAMED: dict[str, Method] = {"head": Head(), "finetune": FineTune(), **METHODS}
 
 
@@ -91,11 +91,11 @@ def resolve(arguments: Arguments) -> Method:
     return method  # type: ignore[no-any-return]
 
 
-_OF_FINE_TUNING = ("lr", "scale", "temperature")
+_OF_FINE_TUNING = ("lr", "scale")
 
 
 def _with_keywords(method: FineTune, arguments: Arguments) -> FineTune:
-    """Return a `FineTune` with `fit`'s `lr=`, `scale=` and `temperature=` as its fields."""
+    """Return a `FineTune` with `fit`'s `lr=` and `scale=` as its fields."""
     given = {**arguments.given, **({} if arguments.scale == "auto" else {"scale": arguments.scale})}
     changes: dict[str, Any] = {}
     for name in given.keys() & _OF_FINE_TUNING:
@@ -106,7 +106,7 @@ def _with_keywords(method: FineTune, arguments: Arguments) -> FineTune:
         changes[name] = float(np.ravel(given[name])[0])
     return replace(method, **changes) if changes else method
 
-# %% ../../nbs/methods/resolve.ipynb #17b2fb3f
+# %% ../../nbs/methods/resolve.ipynb #562e044c
 def _named(names: Iterable[str]) -> str:
     return listing(f"{name}=" for name in names)
 
@@ -115,13 +115,12 @@ def _check_head_prior(prior: HeadPrior, method: Method, arguments: Arguments) ->
     task, size = prior.info["task"], prior.info["image_size"]
     if task != arguments.task.name:
         raise ValueError(f"The prior is for {task}, not {arguments.task.name}. Pass task={task!r}.")
-    asked = arguments.for_full_network + ["steps"] * ("steps" in arguments.given)
-    asked += ["method"] * (
-        arguments.method is not None and isinstance(method, FineTune | FullNetwork)
-    )
+    asked = ["scale"] * (arguments.scale != "auto")
+    if isinstance(method, FullNetwork):
+        asked = arguments.for_full_network + ["method"] * (arguments.method is not None)
     if asked:
         raise ValueError(
-            f"The prior is over a head, and {listing(asked)} is for training the backbone. "
+            f"The prior is over a head, and {listing(asked)} is for a prior over the backbone. "
             "Leave it out: how far to trust the prior is learned from the images."
         )
     if arguments.given.get("image_size", size) != size:
@@ -173,16 +172,15 @@ def _check_on_features(method: Default | Head | FineTune, arguments: Arguments) 
             "The prior is over the backbone, which this method does not train under it. Pass "
             "method='finetune', or leave prior= out."
         )
-    if tunes and arguments.task.by_pixel:
-        raise ValueError(NOT_FOR_MASKS)
-    if others := [k for k in arguments.for_full_network if not (tunes and k in _OF_FINE_TUNING)]:
+    allowed = (*_OF_FINE_TUNING, "prior", "steps", "batch_size", "zoom") if tunes else ()
+    if others := [name for name in arguments.for_full_network if name not in allowed]:
         raise ValueError(
             f"{_named(others)} is for the paper's methods. Leave it out, or leave method= out."
         )
     if isinstance(method, FineTune) and method.scale and not isinstance(prior, LearnedPrior | None):
         raise ValueError("scale= is for a GaussianPrior. Scale your own prior's precision instead.")
 
-# %% ../../nbs/methods/resolve.ipynb #b26c8f5d
+# %% ../../nbs/methods/resolve.ipynb #6dc90199
 _OF_THE_PROBE = ("head", "image_size", "test_crop", "val_fraction", "mixed_precision")
 
 
@@ -220,7 +218,6 @@ def _unused(method: Method, arguments: Arguments) -> dict[str, str]:
         )
     elif isinstance(method, FineTune):
         reasons = {"steps": "the method has its epochs"} if method.epochs else {}
-        reasons |= {"temperature": "it is SGHMC's"} if method.optimizer else {}
     elif not isinstance(method, Default):
         reasons = dict.fromkeys(("inference", "scale"), "your method decides that")
     reasons |= dict.fromkeys(task.unused_settings, f"{task.name} has no use for it")

@@ -103,10 +103,11 @@ def image_test(
 
     return harms
 
-# %% ../../nbs/methods/symmetry.ipynb #4fa7211a
+# %% ../../nbs/methods/symmetry.ipynb #2bb47469
 IMAGES, PIXELS, SIZE = 8, 150, 196
 
 
+@torch.no_grad()
 def _features_at(
     extractor: PixelExtractor,
     image: Image.Image,

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from bayes_transfer.methods.head_fit import HeadFit, Selection
     from bayes_transfer.methods.posterior import Posterior, Predictive
 
-# %% ../../nbs/methods/task.ipynb #5829e899
+# %% ../../nbs/methods/task.ipynb #5e490b86
 class Task(ABC):
     """A kind of prediction problem: its targets, likelihood, head, loss and metrics.
 
@@ -55,7 +55,6 @@ class Task(ABC):
     one_class_an_image = False
     unit = ""  # what a prediction is measured in, if it is not a probability
     crops_may_harm = False  # a crop may cut off what is to be named or counted
-    fine_tunes_by_default = False
     has_probe = False  # whether a network's head can start from a linear probe
     has_papers_methods = False
     identity: tuple[object, ...] = ()  # part of every run's key, so that a change outdates old runs
@@ -108,7 +107,7 @@ class Task(ABC):
         """Refuse an update whose targets are on another scale. Only regression checks this."""
         return None
 
-    def bounds(self, targets: Array, classes: Sequence[str], given: Any) -> list[float | None]:
+    def bounds(self, targets: Array, classes: Sequence[str], given: Any) -> list[Any]:
         """Return the lowest and highest possible prediction. Only regression has such bounds."""
         if given is not None:
             raise ValueError("bounds= is for a number. Pass task='regression', or leave it out.")
@@ -180,9 +179,9 @@ class Task(ABC):
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """Return the training loss of a batch: its mean negative log-likelihood."""
 
-    def loss_unit(self, targets: Array) -> float:
-        """Return the divisor of the loss that makes training independent of the targets' units."""
-        return 1.0
+    def loss_units(self, targets: Array) -> Array | None:
+        """Return what to divide outputs and targets by, so that training ignores their units."""
+        return None
 
     def scores(
         self, posterior: "Posterior", images: ImageDataset, recipe: Recipe

@@ -36,7 +36,7 @@ from ..utils.progress import track
 from ..utils.random import seeded
 from ..utils.splits import Indices, Split
 
-# %% ../../nbs/methods/trainer.ipynb #6a054a42
+# %% ../../nbs/methods/trainer.ipynb #180d4875
 # These settings only decide which runs are made.
 GRIDS = "lr weight_decay temperature variances chains val_fraction extend search_by".split()
 
@@ -87,8 +87,9 @@ class ImageTrainer:
         return self.task.augmenter(self.data, self.recipe)
 
     @cached_property
-    def _loss_unit(self) -> float:
-        return self.task.loss_unit(self.data.targets)
+    def _units(self) -> Tensor | None:
+        units = self.task.loss_units(self.data.targets)
+        return None if units is None else torch.from_numpy(units).to(self.hardware.device)
 
     def blank(self, chain: int = 0) -> Network:
         """Build the task's network, with a random head that is seeded by the chain."""
@@ -110,19 +111,14 @@ class ImageTrainer:
         size, ranks = self.recipe.batch_size, self.hardware.ranks
         return Batches(self.data.subset(rows), self._augmenter, size, key, ranks)
 
-    def _backbone_groups(self, net: Network, batches: BatchSource) -> list[dict[str, Any]]:
-        return [{"params": list(net.backbone.named_parameters())}]
-
     def parameter_groups(
         self, net: Network, batches: BatchSource, lr: float, weight_decay: float
     ) -> list[dict[str, Any]]:
         """Return the optimizer's parameter groups. The head has its own rate and weight decay."""
-        precision, unit = self.head_precision, self._loss_unit
-        head = {"params": net.head_parameters(), "lr": lr * self.recipe.head_lr_factor * unit}
-        head["weight_decay"] = (
-            weight_decay if precision is None else precision / batches.count / unit
-        )
-        return [*self._backbone_groups(net, batches), head]
+        precision = self.head_precision
+        head = {"params": net.head_parameters(), "lr": lr * self.recipe.head_lr_factor}
+        head["weight_decay"] = weight_decay if precision is None else precision / batches.count
+        return [{"params": list(net.backbone.named_parameters())}, head]
 
     def frozen(self, net: Network) -> FrozenBatchNorm | None:
         """Return what freezes the backbone's BatchNorm statistics, or None if they are trained."""
@@ -136,8 +132,10 @@ class ImageTrainer:
         return logits
 
     def loss(self, net: Network, batch: Batch) -> Tensor:
-        """Return a batch's mean negative log-likelihood, divided by the task's loss unit."""
-        return self.task.loss(net(batch.pixels), batch.targets) / self._loss_unit
+        """Return a batch's mean negative log-likelihood, with any numbers standardised."""
+        if self._units is None:
+            return self.task.loss(net(batch.pixels), batch.targets)
+        return self.task.loss(net(batch.pixels) / self._units, batch.targets / self._units)
 
     def posterior(self, samples: Iterable[Path]) -> Posterior:
         """Load the posterior whose samples are in these files."""
@@ -189,7 +187,7 @@ class ProbeTrainer(ImageTrainer):
         head = probe.fit_head(self.features[rows], labels, classes, self.head_precision)
         return self.backbone.network(head)
 
-# %% ../../nbs/methods/trainer.ipynb #073b1166
+# %% ../../nbs/methods/trainer.ipynb #8b4e1672
 def optimise(
     trainer: ImageTrainer,
     net: Network,
@@ -198,10 +196,12 @@ def optimise(
     rows: Indices,
     prior: Prior | None,
     checkpoint: Checkpoint,
+    run: int = 0,
 ) -> None:
     """Train a network in place with any PyTorch optimizer, with a warm-up and cosine decay.
 
-    A prior over the backbone adds its penalty, divided by the number of images, to the loss.
+    A prior over the backbone adds its penalty, divided by the number of images, to the loss. Each
+    number `run` has its own batches.
     """
 
     def loss(net: Network, batch: Batch) -> Tensor:
@@ -212,8 +212,8 @@ def optimise(
         ) / len(rows)
 
     schedule = Schedule("cosine", steps, burn_in=steps // 10)
-    batches = trainer.batches(rows, (trainer.seed, "chain", 0))
-    run = Run(
+    batches = trainer.batches(rows, (trainer.seed, "chain", run))
+    training = Run(
         net,
         optimizer,
         batches,
@@ -223,5 +223,5 @@ def optimise(
         trainer.frozen(net),
         trainer.recipe.compile,
     )
-    for _ in train(run, trainer.hardware, checkpoint):
+    for _ in train(training, trainer.hardware, checkpoint):
         pass

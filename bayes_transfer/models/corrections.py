@@ -145,7 +145,7 @@ def match(
     _warn_of_changes(images, changed, replacing)
     return Matches(known, np.array(new, np.int64), replacing)
 
-# %% ../../nbs/models/corrections.ipynb #e42a9b98
+# %% ../../nbs/models/corrections.ipynb #b6b26d45
 def _with_tags(
     cache: FeatureCache, images: ImageDataset, places: Indices, given: Array
 ) -> tuple[Array, Indices]:
@@ -213,6 +213,8 @@ def joined(
         uses[new] = Use.CORRECTION if cache.seen.uses[old] == Use.PRIOR else cache.seen.uses[old]
         if cache.seen.ids[old] in fine_tuned:
             fine_tuned[added.seen.ids[new]] = fine_tuned[cache.seen.ids[old]]
+            # Its new features come from a backbone that has seen it, so it cannot be held out.
+            uses[new] = Use.FINE_TUNING if uses[new] == Use.HEAD else uses[new]
     cache = cache.subset(
         np.setdiff1d(np.arange(len(cache)), list(replacing.values())).astype(np.int64)
     )

@@ -26,7 +26,7 @@ from ..utils.checks import listing
 from ..utils.files import legible
 from ..utils.plots import NotebookFigure
 
-# %% ../../nbs/models/explain.ipynb #520b2ccb
+# %% ../../nbs/models/explain.ipynb #1920df27
 class OcclusionMap(NamedTuple):
     """An image, and how much hiding each of its cells lowers one of a model's outputs."""
 
@@ -53,7 +53,8 @@ def occlusion_map(
         (hidden := pixels.copy())[ys[y] : ys[y + 2], xs[x] : xs[x + 2]] = colour
         shown.append(Picture(picture.name, hidden))
     means = torch.cat([batch.probs for batch in state.posterior.over(shown, state.recipe)])
-    output = int(means[0].argmax()) if output is None else output
+    if output is None:
+        output = 0 if state.task.unit else int(means[0].argmax())
     whole, *without = state.task.likelihood.log_odds(means, output).tolist()
     falls, covers = np.zeros((2, cells, cells))
     for (y, x), left in zip(corners, without, strict=True):
@@ -84,7 +85,7 @@ def nearest(state: ModelState, picture: Picture, count: int) -> list[int]:
         others = net.joined(features)
     return [int(row) for row in (others.to(own) - own).norm(dim=1).argsort()[:count]]
 
-# %% ../../nbs/models/explain.ipynb #5779036a
+# %% ../../nbs/models/explain.ipynb #d4d21678
 NEIGHBOURS = 5
 
 
@@ -112,7 +113,7 @@ def _label(state: ModelState, target: Any) -> str:
     if np.ndim(target) == 0:
         return state.classes[int(target)]
     if state.task.unit:
-        return f"{target[0]:g}"
+        return ", ".join(f"{number:g}" for number in target)
     return listing([state.classes[i] for i in np.flatnonzero(target > 0)], 2)
 
 

@@ -38,7 +38,7 @@ from ..utils.files import atomic, stamp
 from ..utils.progress import log, track
 from ..utils.random import generator
 
-# %% ../../nbs/models/export.ipynb #ff94992f
+# %% ../../nbs/models/export.ipynb #f6f5f56a
 TOLERANCE, CHECKED = 0.02, 8  # the largest gap allowed, and the real images that are checked
 
 
@@ -58,24 +58,27 @@ def _predicted(graph: Graph, picture: Picture) -> Array:
     return piece.probs[None].numpy()
 
 
-def _unit(state: ModelState) -> float:
-    """Return the unit for differences in predictions: 1, or for regression the targets' spread."""
+def _unit(state: ModelState) -> Any:
+    """Return the unit for differences in predictions: 1, or for regression each number's spread."""
     if not state.task.unit:
         return 1.0
     head: Any = state.posterior.samples[0].head
-    return float(np.std(state.cache.targets) if state.cache else head.weight.norm()) or 1.0
+    spread = (
+        np.std(state.cache.targets, 0) if state.cache else head.weight.norm(dim=1).cpu().numpy()
+    )
+    return np.where(spread > 0, spread, 1)
 
 
-def _gap(graph: Graph, run: Runner, pictures: Sequence[Picture]) -> float:
+def _gap(state: ModelState, graph: Graph, run: Runner, pictures: Sequence[Picture]) -> float:
     """Return the file's largest difference from `predict`. For masks, one tile is compared."""
     gaps = []
     for values in (*map(graph.input.of, pictures[:CHECKED]), *_made_up(graph.input)):
         values = values[:TILE, :TILE] if graph.task.by_pixel else values
         wanted = _predicted(graph, graph.input.picture(values))
-        gaps.append(abs(run(values)[run.names[0]] - wanted).max())
+        gaps.append((abs(run(values)[run.names[0]] - wanted) / _unit(state)).max())
     return float(np.max(gaps))
 
-# %% ../../nbs/models/export.ipynb #03169371
+# %% ../../nbs/models/export.ipynb #bad27c3d
 MOST_SHIFT = 0.05
 
 
@@ -104,9 +107,10 @@ def _measured(state: ModelState, runs: Sequence[Runner], images: ImageDataset) -
         if labelled:
             truth = images.masks[row].open() if images.masks else images.targets[row]
             misses = [state.task.misses(each, np.asarray(truth)[None])[0] for each in answers]
-        shift = abs(answers[0] - answers[1]).reshape(len(state.classes), -1).max(0).mean()
+        shifts = abs(answers[0] - answers[1]) / _unit(state)
+        shift = shifts.reshape(len(state.classes), -1).max(0).mean()
         scores = [each.get("unfamiliarity", [1.0])[0] for each in found]
-        rows.append((shift / _unit(state), misses, scores, seconds))
+        rows.append((shift, misses, scores, seconds))
     return Measured(*(np.array(column, float) for column in zip(*rows, strict=True)))
 
 
@@ -128,7 +132,7 @@ def _said(verdict: dict[str, Any]) -> str:
     errors = "; the error goes from {error_float32:.3g} to {error_int8:.3g}"
     return (text + errors * ("error_int8" in verdict)).format(**verdict)
 
-# %% ../../nbs/models/export.ipynb #d0afe0eb
+# %% ../../nbs/models/export.ipynb #44233faf
 def _metadata(state: ModelState, graph: Graph, precision: str, stretch: float) -> dict[str, str]:
     facts: dict[str, Any] = {"classes": state.labels}
     if bounds := state.record["data"].get("bounds"):
@@ -168,7 +172,7 @@ def export(state: ModelState, path: Path, precision: str, images: ImageDataset) 
     _check_size(state)
     graph = graph_of(state)
     run = Runner(model := traced(graph, graph.input.count, graph.input.dtype))
-    facts: dict[str, Any] = {"gap": _gap(graph, run, images.pictures) / _unit(state)}
+    facts: dict[str, Any] = {"gap": _gap(state, graph, run, images.pictures)}
     if not facts["gap"] <= TOLERANCE:
         raise RuntimeError(
             f"The exported model differs from predict by {facts['gap']:.3f}, so it was not "

@@ -57,7 +57,7 @@ from ..utils.progress import log
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #a2bec90c
+# %% ../../nbs/models/model.ipynb #8c741f79
 Found = TypeVar("Found", bound=BasePredictions)
 
 
@@ -431,7 +431,7 @@ class Model(Generic[Found]):
     def explain(self, image: Any, of: str | int | None = None) -> "Figure":
         """Draw an occlusion map of one image, and the training images most like it.
 
-        of: the class or tag to explain; by default the likeliest.
+        of: the class, tag or number to explain; by default the likeliest, or the first number.
         """
         from bayes_transfer.models.explain import occlusion_figure  # matplotlib loads only here
 
@@ -555,5 +555,6 @@ class Model(Generic[Found]):
 
     def __repr__(self) -> str:
         state = self._state
-        counts = f"{len(self.classes)} {state.task.noun}, {len(state.posterior.samples)} samples"
+        noun = state.task.noun.removesuffix("s") + "s" if len(self.classes) > 1 else state.task.noun
+        counts = f"{len(self.classes)} {noun}, {len(state.posterior.samples)} samples"
         return f"{type(self).__name__}({state.backbone.name}, {counts.removesuffix(', 1 samples')})"

@@ -6,7 +6,7 @@
 __all__ = ['Outputs', 'COVERAGES', 'FALSE_ALARMS', 'portable', 'typical', 'Graph', 'ImageGraph', 'DeepLabGraph', 'PixelGraph',
            'graph_of']
 
-# %% ../../nbs/models/onnx_graphs.ipynb #7ae4b16a
+# %% ../../nbs/models/onnx_graphs.ipynb #624021cc
 import copy
 from contextlib import suppress
 from typing import Any
@@ -25,6 +25,7 @@ from .state import ModelState
 from ..networks import hardware
 from ..networks.heads import MultiLayerProbe
 from ..networks.pixels import PixelNet, Window, extent_of, mesh
+from ..tasks.numbers import ends_of
 
 # %% ../../nbs/models/onnx_graphs.ipynb #8cd92acb
 Outputs = dict[str, Tensor]
@@ -65,12 +66,13 @@ class Graph(nn.Module):
     def _unfamiliarity(self, variance: Tensor) -> Outputs:
         return {"unfamiliarity": variance / self.unit} if self.unit else {}
 
-# %% ../../nbs/models/onnx_graphs.ipynb #ce4350d0
+# %% ../../nbs/models/onnx_graphs.ipynb #f213c198
 class ImageGraph(Graph):
     """The export graph of a model that predicts classes, tags or a number for a whole image."""
 
     def __init__(self, state: ModelState) -> None:
         super().__init__(state)
+        self._ends = ends_of(self.bounds).tolist()
         self.least, covariance = dict[float, float](), self.posterior.covariance
         for coverage in COVERAGES:
             with suppress(ValueError):  # too few images were held out for this one
@@ -102,8 +104,8 @@ class ImageGraph(Graph):
         """Return the prediction, any unfamiliarity, and what sets or intervals are made from."""
         found = self._found(pixels)
         outputs = self.task.exported(found)
-        if any(end is not None for end in self.bounds):
-            outputs["values"] = outputs["values"].clamp(*self.bounds)
+        if self.bounds:
+            outputs["values"] = outputs["values"].clamp(*torch.tensor(self._ends))
         if "set_scores" in outputs:
             outputs["set_scores"] = self._set_scores(found)
         first, *others = outputs.items()

@@ -25,7 +25,7 @@ from ..utils.files import legible
 from ..utils.progress import log
 from ..utils.splits import Indices
 
-# %% ../../nbs/models/removal.ipynb #27c8e933
+# %% ../../nbs/models/removal.ipynb #3e6d6092
 def _by_name(cache: FeatureCache, remove: Any) -> tuple[list[int], Any]:
     """Find the images that are named as the model knows them, and return the rest too."""
     if isinstance(remove, pd.DataFrame) and "path" in remove:
@@ -65,7 +65,7 @@ def rows_to_remove(
 def _warn_of_traces(cache: FeatureCache, rows: Indices, adapted: bool) -> None:
     removed, kept = cache.seen.subset(rows), np.delete(cache.copies, rows)
     learned = {
-        "The backbone was fine-tuned": removed.used_for(Use.FINE_TUNING),
+        "The backbone was fine-tuned": np.isin(removed.ids, list(cache.fine_tuned)),
         "The prior was trained": removed.used_for(Use.PRIOR, Use.CORRECTION),
     }
     for what, flags in learned.items():
@@ -93,7 +93,7 @@ def without(cache: FeatureCache, rows: Indices, adapted: bool) -> FeatureCache:
     _warn_of_traces(cache, rows, adapted)
     kept = cache.subset(np.setdiff1d(np.arange(len(cache)), rows))
     # Images that the backbone has learned must still be left out of any test.
-    learned = cache.seen.subset(rows[cache.seen.used_for(Use.FINE_TUNING)[rows]])
+    learned = cache.seen.subset(rows[np.isin(cache.seen.ids, list(cache.fine_tuned))[rows]])
     seen = replace(kept.seen, unlisted=learned.without_rows().unlisted)
     ids = set(seen.ids)
     fine_tuned = {key: probs for key, probs in cache.fine_tuned.items() if key in ids}

@@ -46,7 +46,7 @@ from ..utils.random import seeded
 DEFAULT = "resnet18.a1_in1k"
 Found = TypeVar("Found")
 
-# %% ../../nbs/networks/backbones.ipynb #b90410fe
+# %% ../../nbs/networks/backbones.ipynb #552ac810
 @dataclass(frozen=True, eq=False)
 class Backbone:
     """A pretrained network with its classifier set aside. Training works on copies of it."""
@@ -59,6 +59,11 @@ class Backbone:
     def network(self, head: nn.Module) -> Network:
         """Return a trainable `Network` made of a copy of the backbone and `head`."""
         return Network(copy.deepcopy(self.module), head, self.spec)
+
+    def with_weights_of(self, trained: nn.Module) -> "Backbone":
+        """Return the backbone with the weights of a trained copy of its module."""
+        (module := copy.deepcopy(self.module)).load_state_dict(trained.state_dict())
+        return replace(self, module=module)
 
     @property
     def fixed_size(self) -> int | None:

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from . import convolution
 from ..utils.distributed import ALONE, Ranks
 
-# %% ../../nbs/networks/hardware.ipynb #c88b3db4
+# %% ../../nbs/networks/hardware.ipynb #fdd1c124
 @dataclass(frozen=True)
 class Hardware:
     """Where a network runs: the device, whether it uses bfloat16, and the distributed ranks."""
@@ -61,6 +61,22 @@ class Hardware:
             yield
         finally:
             torch.backends.cudnn.enabled = before
+
+    @contextmanager
+    def training(self, net: nn.Module) -> Iterator[None]:
+        """Return a context in which timm's attention layers train as fast as they can here.
+
+        On a CPU in bfloat16, the fused kernel's gradient takes longer than all the rest of a step.
+        """
+        slow = self.bfloat16 and self.device.type == "cpu"
+        layers = [each for each in net.modules() if slow and getattr(each, "fused_attn", False)]
+        for layer in layers:
+            vars(layer)["fused_attn"] = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                vars(layer)["fused_attn"] = True
 
     @property
     def precision(self) -> str:

@@ -72,7 +72,7 @@ def mesh(xs: Tensor, ys: Tensor) -> Tensor:
     """Return every point (x, y) of the grid with these coordinates, row by row."""
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy"), 2).flatten(0, 1)
 
-# %% ../../nbs/networks/pixels.ipynb #8cba7b99
+# %% ../../nbs/networks/pixels.ipynb #49f39209
 class Window(NamedTuple):
     """The fine network's feature maps for a rectangular part of an image."""
 
@@ -116,7 +116,6 @@ class PixelExtractor(Network):
         last, maps = stages_of(self.backbone, self.inputs(coarse))
         return FeatureMaps(power_normalised(last), [m.float() for m in maps[-3:]], fine)
 
-    @torch.no_grad()
     def feature_maps(self, image: Image.Image, hardware: Hardware) -> FeatureMaps:
         """Resize an image for both networks, and compute its coarse feature maps."""
         coarse = resized(image, self.sizes[0], self.multiple).to(hardware.device)
@@ -131,7 +130,6 @@ class PixelExtractor(Network):
         )
         return [m.float() for m in maps]
 
-    @torch.no_grad()
     def window(self, image_maps: FeatureMaps, points: Tensor, hardware: Hardware) -> Window:
         """Run the fine network on just the part of an image that these points depend on."""
         extent = extent_of(image_maps.pixels).to(points)

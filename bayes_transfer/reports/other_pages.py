@@ -22,7 +22,7 @@ from .html import Content, Rows, Table, gallery, unfamiliar_gallery
 from ..utils.checks import listing
 from ..utils.plots import panels
 
-# %% ../../nbs/reports/other_pages.ipynb #426273d7
+# %% ../../nbs/reports/other_pages.ipynb #5c77ccb1
 NAMES = {
     "map": "Mean average precision",
     "f1": "Mean F1",
@@ -42,9 +42,9 @@ def _shown(value: float) -> str:
     return "none" if np.isnan(value) else f"{value:.3g}"
 
 
-def _scores(scores: Mapping[str, Any]) -> Table:
+def _scores(scores: Mapping[str, Any], title: str = "Scores") -> Table:
     return Table(
-        "Scores", "", [(name, _shown(scores[key])) for key, name in NAMES.items() if key in scores]
+        title, "", [(name, _shown(scores[key])) for key, name in NAMES.items() if key in scores]
     )
 
 
@@ -85,12 +85,12 @@ def tag_page(model: Any, images: ImageDataset, held_out: Any = None) -> Content:
     verdict = f"It has every tag right for {1 - len(rows) / len(images):.0%} of them."
     return Content(verdict, [_scores(scores), by_tag], {"Reliability": figure}, galleries)
 
-# %% ../../nbs/reports/other_pages.ipynb #a0286331
-def _interval_rows(found: Any, truth: Any) -> Rows:
+# %% ../../nbs/reports/other_pages.ipynb #b8fe5824
+def _interval_rows(found: Any, truth: Any, column: int) -> Rows:
     rows: Rows = []
     for coverage in (0.5, 0.8, 0.9, 0.95):
         with suppress(ValueError):  # too few images were held out for it
-            low, high = found.intervals(coverage).T
+            low, high = found._ends(coverage)[..., column]
             held = ((low <= truth) & (truth <= high)).mean()
             rows.append(
                 (f"{coverage:.0%} promised", f"{held:.1%} held", f"{(high - low).mean():.3g} wide")
@@ -98,32 +98,39 @@ def _interval_rows(found: Any, truth: Any) -> Rows:
     return rows
 
 
-def number_page(model: Any, images: ImageDataset, held_out: Any = None) -> Content:
-    """Build a regressor's report: scores, interval coverage and the worst mistakes."""
-    found = held_out or model.predict(images)
-    scores, truth = found._scores(images.targets), images.targets[:, 0]
+def _against_truth(found: Any, truth: Any, column: int) -> Figure:
     figure, (axis,) = panels(1, 5.5, 4.5)
-    axis.scatter(found.values, truth, 12)
-    if "coverage" in scores:
-        axis.vlines(found.values, *found.intervals(0.9).T, alpha=0.2, label="90% interval")
+    axis.scatter(values := found._rows[:, column], truth, 12)
+    if found._calibration.misses:
+        axis.vlines(values, *found._ends(0.9)[..., column], alpha=0.2, label="90% interval")
         axis.legend()
     axis.axline((float(truth.mean()),) * 2, slope=1, color="black", linestyle="--", linewidth=1)
     axis.set(xlabel="predicted", ylabel="true")
-    intervals = Table(
-        "Intervals", "How often one holds the true value.", _interval_rows(found, truth)
-    )
+    return figure
+
+
+def number_page(model: Any, images: ImageDataset, held_out: Any = None) -> Content:
+    """Build a regressor's report: scores, interval coverage and the worst mistakes."""
+    found, targets = held_out or model.predict(images), images.targets
+    tables, plots, verdicts = [], {}, []
+    for column, name in enumerate(found.columns):
+        of, truth = f" for {name}" * (len(found.columns) > 1), targets[:, column]
+        scores, rows = found._scores_of(targets, [column]), _interval_rows(found, truth, column)
+        tables += [
+            _scores(scores, f"Scores{of}"),
+            Table(f"Intervals{of}", "How often one holds the true value.", rows),
+        ]
+        plots[f"Predicted against true{of}"] = _against_truth(found, truth, column)
+        verdicts.append(f"{scores['mae']:.3g}{of}")
+    said = found._captions()
 
     def caption(row: int) -> list[str]:
-        return [f"said {found.values[row]:.4g}", f"is {truth[row]:g}"]
+        return [f"said {said[row]}", f"is {', '.join(f'{each:g}' for each in targets[row])}"]
 
-    rows = np.argsort(-abs(found.values - truth)).tolist()
-    galleries = [
-        gallery("Worst mistakes", images, rows, caption),
-        *unfamiliar_gallery(images, found),
-    ]
-    verdict = f"It is off by {scores['mae']:.3g} on average."
-    plots: dict[str, Figure] = {"Predicted against true": figure}
-    return Content(verdict, [_scores(scores), intervals], plots, galleries)
+    misses = abs(found._rows - targets) / targets.std(0).clip(1e-30)
+    worst = gallery("Worst mistakes", images, np.argsort(-misses.max(1)).tolist(), caption)
+    verdict = f"It is off by {' and '.join(verdicts)} on average."
+    return Content(verdict, tables, plots, [worst, *unfamiliar_gallery(images, found)])
 
 # %% ../../nbs/reports/other_pages.ipynb #23784e27
 def _wrong_share(found: Any, images: ImageDataset) -> float:

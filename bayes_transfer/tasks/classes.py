@@ -58,13 +58,13 @@ def check_labels(images: ImageDataset) -> None:
         )
     plausible.question(images)
 
-# %% ../../nbs/tasks/classes.ipynb #600b3b91
+# %% ../../nbs/tasks/classes.ipynb #2b1ec077
 class Classes(Task):
     """The classification task, with one class for each image."""
 
     name, noun, likelihood = "classification", "classes", SOFTMAX
     selection, head = BackboneSelection, LinearHeadFit
-    one_class_an_image = fine_tunes_by_default = has_probe = has_papers_methods = True
+    one_class_an_image = has_probe = has_papers_methods = True
 
     def open(self, data: Any, ignore: Any = None, options: ReadOptions = AUTO) -> ImageDataset:
         """Open the training images, and check that their classes are usable and plausible."""

@@ -16,8 +16,9 @@ from bayes_transfer.bayes.updates import usual_scale
 from benchmarks.retention import records
 from benchmarks.retention.curves import TARGETS
 from benchmarks.retention.images import (
-    BATCH,
+    EPOCHS,
     NETWORKS,
+    TARGET_BATCH,
     Classifier,
     Target,
     source_scores,
@@ -34,7 +35,7 @@ def _in_turn(cases: Sequence[Case], prior: Any) -> Trained:
     for case in cases:
         net = net.for_classes(case.target.classes)
         given = prior or Flat(body_of(net))
-        options: dict[str, Any] = {"lr": case.network.lr, "seed": case.seed}
+        options: dict[str, Any] = {"lr": case.network.lr, "epochs": EPOCHS, "seed": case.seed}
         posterior = bt.transfer(
             net, case.target.train, given, scale=usual_scale(given, case.examples), **options
         )
@@ -81,11 +82,10 @@ class _ManyHeads(nn.Module):
 def _together(cases: Sequence[Case]) -> Trained:
     """Plain fine-tuning from the probes' heads, for as many steps as the three runs in turn."""
     net = _ManyHeads([case.with_new_probe(case.start()) for case in cases]).requires_grad_(True)
-    pooled, first = DataLoader(_Pooled(cases), BATCH), cases[0]
-    steps = sum(max(8 * len(case.target.train), 150) for case in cases)
+    pooled, first = DataLoader(_Pooled(cases), TARGET_BATCH), cases[0]
     flat = Flat(dict(net.net.named_parameters("net")))
     trained: Any = bt.transfer(
-        net, pooled, flat, scale=1, epochs=steps / len(pooled), lr=first.network.lr, seed=first.seed
+        net, pooled, flat, scale=1, epochs=EPOCHS, lr=first.network.lr, seed=first.seed
     ).module
     return trained.net.body, list(trained.heads)
 

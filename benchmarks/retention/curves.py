@@ -12,15 +12,18 @@ from benchmarks.retention.methods import METHODS, Case
 
 TARGETS = ("blood", "beans", "trash")
 _SHARED = {
-    "kfac": (0.1, 1, 10),
-    "plain": (1, 0.2, 3),
-    "early": (15, 45),
-    "laplace": (10, 100, 1000),
-    "lwf": (0.1, 1),
+    "plain": (1, 0.3),
+    "early": (10, 30),
+    "laplace": (30, 1000),
+    "lwf": (0.2, 2),
 }
 STRENGTHS: dict[str, dict[str, Sequence[float]]] = {
-    "resnet": _SHARED | {"l2sp": (0.03, 0.3, 3), "swag": (0.03, 0.3, 3), "lora": (1e-3, 5e-3)},
-    "vit": _SHARED | {"l2sp": (0.1, 1, 10), "swag": (0.1, 1, 10), "lora": (2e-4, 1e-3)},
+    "resnet": {"kfac": (0.1, 1, 10)}
+    | _SHARED
+    | {"l2sp": (0.1, 2), "swag": (0.1, 2), "lora": (1.5e-3, 6e-3)},
+    "vit": {"kfac": (1, 10, 100)}
+    | _SHARED
+    | {"l2sp": (0.5, 10), "swag": (0.5, 10), "lora": (3e-4, 1.5e-3)},
 }
 
 

@@ -16,7 +16,7 @@ from bayes_transfer.bayes.updates import usual_scale
 from bayes_transfer.uncertainty import scores
 from bayes_transfer.utils.files import cache_root, data_root
 from benchmarks.retention import records
-from benchmarks.retention.images import NETWORKS, decoded, loader, pretrained
+from benchmarks.retention.images import NETWORKS, TARGET_BATCH, decoded, loader, pretrained
 from benchmarks.retention.methods import Flat, body_of, source_prior
 
 CASES = (("blood", 5), ("blood", 10), ("beans", 10), ("pacs", 5))
@@ -36,7 +36,7 @@ def _loaders(name: str, shots: int, seed: int) -> tuple[Any, Any]:
         if name == "pacs"
         else loader(root / "test", NETWORK.size)
     )
-    return loader(folder, NETWORK.size, rows, train=True), test
+    return loader(folder, NETWORK.size, rows, True, TARGET_BATCH), test
 
 
 def _on_photos() -> tuple[Any, Any]:

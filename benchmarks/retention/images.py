@@ -18,10 +18,12 @@ from torchvision.transforms import v2
 from bayes_transfer.networks import hardware
 from bayes_transfer.uncertainty import scores
 from bayes_transfer.utils.files import data_root
-from bayes_transfer.utils.splits import hold_out
+from bayes_transfer.utils.splits import subset
 
-BATCH = 32
-HELD_OUT_SOURCE = 350
+BATCH, HELD_OUT_SOURCE = 32, 350
+# A target has this many training images and at most this many to validate on.
+TRAINING, VALIDATION = 240, 120
+TARGET_BATCH, EPOCHS = 16, 8
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Network:
 
 NETWORKS = {
     "resnet": Network("resnet18.a1_in1k", 128, 1e-3),
-    "vit": Network("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 160, 1e-4),
+    "vit": Network("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 128, 1e-4),
 }
 
 
@@ -70,6 +72,9 @@ def pretrained(network: Network) -> Classifier:
     body = timm.create_model(network.name, pretrained=True, **sized)
     head = body.get_classifier()
     body.reset_classifier(0)
+    for layer in body.modules():
+        if hasattr(layer, "fused_attn") and not torch.cuda.is_available():
+            layer.fused_attn = False  # the fused kernel's gradient is slow on a CPU
     return Classifier(body.to(memory_format=torch.channels_last), head).eval()
 
 
@@ -100,9 +105,11 @@ def decoded(folder: Path, size: int) -> tuple[Tensor, Tensor]:
     return torch.stack([pixels for pixels, _ in images]), torch.tensor(images.targets)
 
 
-def loader(folder: Path, size: int, rows: Any = None, train: bool = False) -> DataLoader[Any]:
+def loader(
+    folder: Path, size: int, rows: Any = None, train: bool = False, batch: int = BATCH
+) -> DataLoader[Any]:
     images = Images(*decoded(folder, size), size, train)
-    return DataLoader(images if rows is None else Subset(images, rows.tolist()), BATCH)
+    return DataLoader(images if rows is None else Subset(images, rows.tolist()), batch)
 
 
 def source_loaders(size: int) -> tuple[DataLoader[Any], DataLoader[Any]]:
@@ -116,7 +123,7 @@ def source_loaders(size: int) -> tuple[DataLoader[Any], DataLoader[Any]]:
 
 @dataclass(frozen=True)
 class Target:
-    """A new task. The seed decides which fifth of its training folder is held out."""
+    """A new task. The seed decides which images of its training folder train and validate."""
 
     train: DataLoader[Any]
     val: DataLoader[Any]
@@ -127,9 +134,14 @@ class Target:
     def named(cls, name: str, size: int, seed: int) -> "Target":
         folder = data_root() / "domains" / name
         labels = decoded(folder / "train", size)[1].numpy()
-        train, val = hold_out(labels, None, 0.2, seed)
-        parts = loader(folder / "train", size, train, True), loader(folder / "train", size, val)
-        return cls(*parts, loader(folder / "test", size), int(labels.max()) + 1)
+        train = subset(labels, TRAINING, seed)
+        val = np.setdiff1d(subset(labels, min(TRAINING + VALIDATION, len(labels)), seed), train)
+        return cls(
+            loader(folder / "train", size, train, True, TARGET_BATCH),
+            loader(folder / "train", size, val),
+            loader(folder / "test", size),
+            int(labels.max()) + 1,
+        )
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from bayes_transfer.utils.files import cache_root
 from bayes_transfer.utils.random import seeded
 from bayes_transfer.utils.splits import folds
 from benchmarks.retention.images import (
+    EPOCHS,
     Classifier,
     Network,
     Target,
@@ -67,7 +68,7 @@ class Case:
         return pretrained(self.network).for_classes(self.target.classes)
 
     def train(self, net: nn.Module, prior: Any = None, scale: float = 1.0, **options: Any) -> Any:
-        options = {"lr": self.network.lr, "seed": self.seed} | options
+        options = {"lr": self.network.lr, "epochs": EPOCHS, "seed": self.seed} | options
         return bt.transfer(
             net, self.target.train, prior or Flat(body_of(net)), scale=scale, **options
         ).module
@@ -83,17 +84,31 @@ class Case:
 Found = Iterator[tuple[str, float, Classifier]]
 
 
+def _between(start: nn.Module, end: nn.Module, way: float) -> Any:
+    """A copy of `start`, moved this share of the way to `end`."""
+    between, there = copy.deepcopy(start), end.state_dict()
+    for name, weight in between.named_parameters():
+        weight.data.lerp_(there[name].to(weight), way)
+    return between
+
+
 def plain(case: Case, share: float) -> Found:
-    """Fine-tuning at a share of the usual rate. The full rate also gives WiSE-FT's whole curve."""
+    """Fine-tuning at a share of the usual rate. The full rate also gives WiSE-FT's whole curve.
+
+    WiSE-FT takes an interpolated head or a new probe, whichever has the lower validation NLL.
+    """
     tuned = case.train(case.start(), lr=share * case.network.lr)
     yield "plain", share, tuned
-    start, end = case.start().body.state_dict(), tuned.body.state_dict()
-    for way in (0.0, 0.2, 0.35, 0.5, 0.65, 0.8) if share == 1 else ():
-        between = case.start()
-        between.body.load_state_dict(
-            {k: v.lerp(end[k].cpu(), way) if v.is_floating_point() else v for k, v in start.items()}
-        )
-        yield "wise" if way else "frozen", way, case.with_new_probe(between)
+    if share != 1:
+        return
+    frozen = case.with_new_probe(case.start())
+    yield "frozen", 0.0, frozen
+    for way in (0.2, 0.4, 0.6, 0.8):
+        between = _between(frozen, tuned, way)
+        features, labels = features_of(between, case.target.val)
+        offered = between, case.with_new_probe(between)
+        losses = [F.cross_entropy(net.head.cpu()(features), labels).item() for net in offered]
+        yield "wise", way, offered[losses.index(min(losses))]
 
 
 def early(case: Case, steps: float) -> Found:

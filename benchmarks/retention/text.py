@@ -27,7 +27,8 @@ from benchmarks.retention.methods import Flat
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EPOCHS = 5
-RUNS = [("whole", 0), ("whole", 1), ("lora", 0), ("lora", 1), ("lora, own prior", 1)]
+# What is trained, and the weight of the estimated KL on the source beside the mean loss.
+RUNS = [("head", 0), ("whole", 0), ("whole", 1), ("whole", 100), ("lora", 0), ("lora", 100)]
 
 
 @cache
@@ -94,45 +95,23 @@ def _with_lora(net: Any, seed: int) -> Any:
         return peft.get_peft_model(net, config)
 
 
-def _merged_penalty(prior: Any, share: float, net: Any, _: Any) -> None:
-    """Add the gradient of the whole network's prior at W + BA, before a training step."""
-    if net.training:
-        layers = {f"{k}.weight": m for k, m in net.named_modules() if hasattr(m, "lora_A")}
-        merged = {k: m.base_layer.weight + m.get_delta_weight("default") for k, m in layers.items()}
-        (share * prior.select(*merged).penalty(merged)).backward()
-
-
 def _trained(kind: str, weight: float, seed: int) -> Any:
-    net, train, source = (
-        copy.deepcopy(_pretrained()[0]),
-        _loader("banking/train.csv"),
-        _loader("reviews/amazon.csv"),
-    )
-    prior: Any = None
-    if weight and kind != "lora, own prior":
-        prior = bt.learn_prior(
-            net, source, out=cache_root() / "retention" / "distilbert.safetensors"
-        )
-    adapted = None if kind == "whole" else _with_lora(net, seed)
-    if adapted and prior:
-        net.register_forward_pre_hook(
-            partial(_merged_penalty, prior, weight / prior.info["examples"])
-        )
-        prior = None
-    elif adapted and weight:
-        prior = bt.learn_prior(net, source)
-    flat = Flat(
-        {
-            k: w
-            for k, w in net.named_parameters()
-            if w.requires_grad and not k.startswith("classifier")
-        }
-    )
+    """The prior is over what is trained: every weight, or the adapters alone."""
+    net, train = copy.deepcopy(_pretrained()[0]), _loader("banking/train.csv")
+    if kind == "lora":
+        _with_lora(net, seed)
+    trained = {k: w for k, w in net.named_parameters() if w.requires_grad}
+    prior: Any = Flat({k: w for k, w in trained.items() if not k.startswith("classifier")})
+    scale = 1.0
+    if weight:
+        file = cache_root() / "retention" / "distilbert.safetensors" if kind == "whole" else None
+        prior = bt.learn_prior(net, _loader("reviews/amazon.csv"), out=file)
+        scale = prior.info["examples"] / (weight * len(train.dataset))  # type: ignore[arg-type]
     net.classifier = nn.Linear(net.config.dim, 77)
-    scale = prior.info["examples"] / (weight * len(train.dataset)) if prior else 1.0  # type: ignore[arg-type]
-    return bt.transfer(
-        net, train, prior or flat, scale=scale, epochs=EPOCHS, seed=seed, mixed_precision=True
-    ).module
+    # A run starts from a linear probe, so two steps at next to no rate leave just that.
+    length = {"epochs": 2 / len(train), "lr": 1e-12} if kind == "head" else {"epochs": EPOCHS}
+    options: dict[str, Any] = {"seed": seed, "mixed_precision": True, **length}
+    return bt.transfer(net, train, prior, scale=scale, **options).module
 
 
 def _scored(kind: str, weight: float, seed: int) -> Iterator[records.Row]:
