@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/interface/cli.ipynb #9943f25e
+# %% ../nbs/interface/cli.ipynb #5d747ed8
 import gc
 import json
 import math
@@ -14,11 +14,12 @@ import sys
 import warnings
 from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn, TextIO
 
 import bayes_transfer as bt
@@ -471,18 +472,41 @@ def _parser() -> ArgumentParser:
     add(computing, "--device", default="auto", help="auto, cpu, cuda, ...")
     return parser
 
-# %% ../nbs/interface/cli.ipynb #ff93bc45
+# %% ../nbs/interface/cli.ipynb #f23cb47c
 def _one_line(message: object) -> str:
     return "; ".join(str(message).splitlines()).replace(":; ", ": ")
 
 
-def _import_quickly() -> None:
+@contextmanager
+def _without_the_compiler() -> Iterator[None]:
+    """Keep imports from loading torch's compiler, which takes a second and never predicts.
+
+    They ask for it only to mark functions as not for compiling, and for one of torchvision's
+    operators that no backbone uses. So inside this block they get stand-ins.
+    """
+    compiler: Any = import_module("torch").compiler
+    name, real = "torch._dynamo.utils", compiler.disable
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(
+        __file__=__file__, __path__=[], __getattr__=lambda _: lambda *_: False
+    )
+    compiler.disable = lambda function=None, **_: function or (lambda later: later)
+    try:
+        yield
+    finally:
+        compiler.disable = real
+        del sys.modules[name]
+
+
+def _import_quickly(only_predicts: bool) -> None:
     """Import the library with the garbage collector paused, and then freeze its objects.
 
     Otherwise the collector walks through torch's many objects as they are made, and again at exit.
     """
     gc.disable()
-    import_module("bayes_transfer.api")
+    spared = only_predicts and "torch" not in sys.modules
+    with _without_the_compiler() if spared else nullcontext():
+        import_module("bayes_transfer.api")
     gc.freeze()
     gc.enable()
 
@@ -494,7 +518,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with redirect_stdout(sys.stderr), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {_one_line(message)}")
             if argv is None:  # then the process is ours
-                _import_quickly()
+                _import_quickly(arguments.run is _predict)
             if arguments.out:
                 _check_output(arguments)
             if text := arguments.run(arguments):

@@ -164,10 +164,12 @@ def risk_coverage(confidence: Array, correct: Array) -> RiskCoverage:
     risk = np.cumsum(~correct[order]) / answered
     return RiskCoverage(ranked[last_of_tie], answered[last_of_tie] / len(order), risk[last_of_tie])
 
-# %% ../nbs/06_uncertainty.ipynb #b40f0ce2
+# %% ../nbs/06_uncertainty.ipynb #5f5c91fc
 def entropy(probs: Array) -> Array:
     """Return the entropy -Σₖ pₖ log pₖ of each row of probabilities, in nats."""
-    return np.concatenate([scipy.special.entr(probs[rows]).sum(1) for rows in _pieces(probs)])
+    return np.concatenate(
+        [-(probs[rows] * np.log(probs[rows].clip(TINY))).sum(1) for rows in _pieces(probs)]
+    )
 
 
 def auroc(familiar: Array, unfamiliar: Array) -> float:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from helpers import colour_images, write_folders
+from PIL import Image
 
 import bayes_transfer as bt
 from bayes_transfer.cli import main
@@ -114,3 +115,13 @@ def test_version(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
     assert capsys.readouterr().out == f"bayes-transfer {bt.__version__}\n"
+
+
+def test_predicting_does_not_load_the_compiler(small_timm, tmp_path):
+    images, labels = colour_images(4, 0)
+    bt.fit((images, labels), backbone=small_timm, image_size=32, out=tmp_path / "model")
+    Image.fromarray(images[0]).save(tmp_path / "one.png")
+    code = "import sys; from bayes_transfer.cli import main; "
+    code += "sys.exit(main() or 'torch._dynamo' in sys.modules)"
+    command = [sys.executable, "-c", code, "predict", tmp_path / "model", tmp_path / "one.png"]
+    assert "one.png" in subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -10,7 +10,8 @@ from torch import nn
 
 import bayes_transfer as bt
 from bayes_transfer.data.named import open_images
-from bayes_transfer.methods import default, last_layer
+from bayes_transfer.data.seen import Use
+from bayes_transfer.methods import default, last_layer, stages
 from bayes_transfer.uncertainty import of_truth
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
@@ -31,6 +32,12 @@ def frozen(images):
     return bt.fit(images, backbone=network(), method="head", **SMALL, **ALONE)
 
 
+def trained_on_first(model):
+    """The ids of the images that were not held out from the first stages."""
+    seen = model._state.cache.seen
+    return set(np.array(seen.ids)[seen.used_for(Use.FINE_TUNING)])
+
+
 @pytest.fixture(scope="module")
 def model():
     return bt.fit(TRAIN, backbone=network(), steps=800, **SMALL, **ALONE)
@@ -44,7 +51,7 @@ def test_it_beats_the_frozen_backbone_on_fresh_images(model):
     assert ours.mean() < 0.85 * theirs.mean()
     assert stats.ttest_rel(ours, theirs, alternative="less").pvalue < 0.01
     judged_on = model.record["chosen"]["estimates"]["model"]["images"]
-    assert judged_on == len(TRAIN) - len(model._state.cache.fine_tuned)
+    assert judged_on == len(TRAIN) - len(trained_on_first(model))
 
 
 def test_no_update_holds_out_an_image_that_it_was_fine_tuned_on(model, tmp_path, monkeypatch):
@@ -54,7 +61,7 @@ def test_no_update_holds_out_an_image_that_it_was_fine_tuned_on(model, tmp_path,
     updated = bt.load(tmp_path, backbone=network()).update(MORE)
     cache = updated._state.cache
     scored = {cache.seen.ids[row] for _, val in held for row in val}
-    assert len(scored) > 100 and len(cache.fine_tuned) > 200 and not scored & set(cache.fine_tuned)
+    assert len(scored) > 100 and len(first := trained_on_first(model)) > 200 and not scored & first
     assert updated.evaluate(TEST)["nll"] < 1.05 * model.evaluate(TEST)["nll"]
 
 
@@ -74,11 +81,7 @@ def test_the_audit_of_fine_tuning_images_is_the_frozen_backbones():
     noisy = replace(TRAIN, labels=labels)
     tuned = bt.fit(noisy, backbone=network(), method="finetune", steps=50, **SMALL, **ALONE)
     ours, theirs = (m.audit().set_index("path").probability for m in (tuned, frozen(noisy)))
-    cache = tuned._state.cache
-    trained_on = np.array(cache.names)[np.isin(cache.seen.ids, list(cache.fine_tuned))]
-    others = theirs.index.difference(trained_on)
-    assert len(trained_on) > 200 and np.allclose(ours[trained_on], theirs[trained_on], atol=0)
-    assert not np.allclose(ours[others], theirs[others], atol=0.01)
+    assert np.allclose(ours[theirs.index], theirs, atol=0)
 
 
 def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):
@@ -90,5 +93,50 @@ def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):
     assert verdict(MORE, None) == "not tried: too few images"
     assert verdict(TRAIN, np.arange(300) // 10) == "not tried: too few groups or clusters"
     assert not verdict(TRAIN).startswith("not tried")
-    monkeypatch.setattr(default, "CHEAP", 0)
+    monkeypatch.setattr(default, "SECONDS_AN_IMAGE", 0)
     assert verdict(TRAIN).startswith("not tried: it needs time_budget=")
+
+
+def test_every_image_trains_the_backbone_and_memorising_them_flatters_no_estimate():
+    """The labels are random, so an honest estimate is chance, however well they are learned."""
+    rng = np.random.default_rng(0)
+    images, labels = rng.integers(0, 255, (100, 8, 8, 3), dtype=np.uint8), rng.integers(0, 2, 100)
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 16), nn.Tanh())
+    options = SMALL | {"groups": range(100), "val_fraction": 0.4}
+    model = bt.fit((images, labels), backbone=net, method=bt.FineTune(80, 3e-3), **options)
+    held = ~model._state.cache.seen.used_for(Use.FINE_TUNING)
+    right = np.array(model.predict(images).labels) == labels
+    assert held.sum() >= 30 and right[held].mean() > 0.9
+    assert model.evaluate()["error"] > 0.3
+    again = model.update((rng.integers(0, 255, (4, 8, 8, 3), dtype=np.uint8), [0, 1, 0, 1]))
+    assert again.evaluate()["error"] > 0.3
+    with pytest.warns(UserWarning, match="fine-tuned on 1 of the removed"):
+        model.update(remove=[images[np.flatnonzero(held)[0]]])
+
+
+def test_it_stops_early_if_nothing_is_gained_and_goes_on_if_something_is(monkeypatch):
+    lengths, real = [], stages.Stages.run
+    monkeypatch.setattr(stages.Stages, "run", lambda *a: lengths.append(a[2]) or real(*a))
+    bt.fit(
+        TRAIN, backbone=network(), method=default.Default(bt.FineTune(lr=0.01)), **SMALL, **ALONE
+    )
+    first, second, _ = lengths
+    assert second > 3 * first
+    lengths.clear()
+    idle = default.Default(bt.FineTune(optimizer=lambda groups, lr: Idle(groups, lr=lr)))
+    model = bt.fit(TRAIN, backbone=network(), method=idle, **SMALL, **ALONE)
+    assert lengths == [first, first] and not model._state.cache.fine_tuned
+
+
+class Idle(torch.optim.SGD):
+    def step(self, closure=None):
+        pass
+
+
+def test_it_goes_on_under_an_earlier_models_posterior(model):
+    tuned = bt.fit(MORE, prior=model, backbone=network(), method=bt.FineTune(3), **SMALL)
+    alone = bt.fit(MORE, backbone=network(), method=bt.FineTune(3), **SMALL)
+    before, after = (m._state.posterior.samples[0].backbone[0].weight for m in (model, tuned))
+    assert 0 < (after - before).norm() < (after - network()[0].weight).norm()
+    assert tuned.evaluate(TEST)["nll"] < 0.8 * alone.evaluate(TEST)["nll"]

@@ -95,6 +95,23 @@ def test_the_default_is_fitted_saved_reported_and_written_out(tmp_path, test, ca
     assert {f"images[{i}]" for i in (6, 7, 8)} & set(bt.suggest(pool, 2, model=model).path)
 
 
+def test_a_fine_tuned_segmenter_is_saved_updated_and_handed_on(tmp_path, test):
+    data, more = write(tmp_path / "a", range(24)), write(tmp_path / "b", range(30, 33))
+    frozen, tuned = (fit(data, method=method) for method in ("head", bt.FineTune(epochs=2)))
+    for part in ("backbone", "fine"):
+        old, new = (
+            next(getattr(m._state.posterior.samples[0], part).parameters()) for m in (frozen, tuned)
+        )
+        assert not torch.equal(old, new)
+    assert tuned.record["chosen"]["fine_tuning_gain"]["groups"] > 1
+    tuned.save(tmp_path / "model")
+    again = bt.load(tmp_path / "model")
+    assert again.evaluate(test) == tuned.evaluate(test)
+    handed_on = bt.fit(more, task="segmentation", prior=again)
+    for model in (tuned, again.update(more), again.update(data), handed_on):
+        assert model.evaluate(test)["miou"] > 0.8
+
+
 def test_the_streamed_auroc_is_scikit_learns():
     torch.manual_seed(0)
     probs, scores = (3 * torch.randn(3, 40, 50)).softmax(0), MaskScores(3)

@@ -45,17 +45,13 @@ def test_each_method_learns_each_task_and_its_model_can_be_updated(method, task,
     assert is_good(bt.load(tmp_path, backbone=TinyNet()).update(labelled(task, 2, 2)), task)
 
 
-def test_the_default_for_masks_is_the_head_and_fine_tuning_is_refused(
-    small_timm, tmp_path, monkeypatch
-):
+def test_the_default_for_a_few_masks_is_the_head(small_timm, tmp_path, monkeypatch):
     monkeypatch.setattr(pixel_selection, "DEFAULT", small_timm)
     monkeypatch.setattr(pixel_layer, "STEPS", 60)
     data = write_stripes(tmp_path)
     options = {"task": "segmentation", "backbone": small_timm, "image_size": 32}
     default, head = bt.fit(data, **options), bt.fit(data, method="head", **options)
     assert states(default) == states(head) and default.evaluate(data)["miou"] > 0.8
-    with pytest.raises(ValueError, match="masks"):
-        bt.fit(data, method="finetune", **options)
 
 
 def test_fine_tuning_takes_the_optimizer_the_rate_and_the_epochs_that_it_is_given():

@@ -13,6 +13,7 @@ import torch
 from helpers import CLASSES, TinyNet, colour_images, write_folders
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file
 from scenes import independent
 from scipy.optimize import minimize
@@ -366,3 +367,12 @@ def test_a_second_week_on_the_command_line(small_timm, tmp_path, monkeypatch, ca
     )
     assert json.loads(Path("b/model.json").read_text())["record"]["prior"]["images"] == 48
     assert main(["update", "b", "week2"]) == 1 and "saved without" in capsys.readouterr().err
+
+
+def test_an_update_decodes_each_file_once(tmp_path, monkeypatch):
+    model = bt.fit(colour_images(6, 0), backbone=TinyNet(), image_size=16)
+    write_folders(tmp_path, *colour_images(2, 1))
+    opened, real = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda file, *a: opened.append(file) or real(file, *a))
+    assert model.update(tmp_path).record["data"]["images"] == 24
+    assert len(opened) == 6

@@ -18,6 +18,7 @@ import bayes_transfer as bt
 from bayes_transfer.bayes.likelihoods import BERNOULLI, GAUSSIAN
 from bayes_transfer.cli import main
 from bayes_transfer.linear_head import fit_heads
+from bayes_transfer.networks import hardware
 from bayes_transfer.tasks.numbers import NUMBERS
 from bayes_transfer.tasks.tags import TAGS
 from bayes_transfer.utils.splits import folds
@@ -218,3 +219,71 @@ def test_the_command_line(task, small_timm, tmp_path, monkeypatch, capsys):
         else found.labels.dropna().str.startswith("'=").all()
     )
     assert main(["predict", "model", "data/test", "--sets", "0.9"]) == 1
+
+
+def two_numbers(count, seed):
+    """The dots, and a thousandth of the centre's brightness."""
+    images, numbers = dots(count, seed)
+    shade = np.random.default_rng(seed).integers(0, 100, count)
+    images[:, 4:12, 4:12, 0] += shade.astype(np.uint8)[:, None, None]
+    return images, pd.DataFrame({"dots": numbers, "shade": shade / 1000})
+
+
+@pytest.mark.parametrize("method", ["head", bt.FineTune(epochs=2)])
+def test_several_numbers_are_fitted_whatever_their_units(method):
+    (images, numbers), test = two_numbers(250, 0), two_numbers(300, 1)
+    options = {"method": method, "augment": False, "mixed_precision": False, "groups": range(250)}
+    model, scaled = (fit((images, numbers * k), "regression", **options) for k in (1, [1, 1e6]))
+    found, scores = model.predict(test[0]), model.evaluate(test)
+    assert np.allclose(
+        scaled.predict(test[0]).values / [1, 1e6], found.values, rtol=0.02, atol=1e-3
+    )
+    assert found.intervals().shape == (300, 2, 2) and found.std.shape == (300, 2)
+    assert list(found.to_frame())[1:5] == ["value_dots", "low_dots", "high_dots", "value_shade"]
+    for column, name in enumerate(numbers):
+        own, misses = scores["by_column"][name], found.values[:, column] - test[1][name]
+        assert own["mae"] == pytest.approx(abs(misses).mean(), rel=1e-3)
+        assert own["r2"] > 0.8 and 0.8 < own["coverage"] < 0.99
+
+
+def test_a_table_of_several_numbers_from_fit_to_export(tmp_path):
+    images, numbers = two_numbers(60, 0)
+    for row, image in enumerate(images):
+        Image.fromarray(image).save(tmp_path / f"{row}.png")
+    frame = numbers.assign(file=[f"{row}.png" for row in range(60)])
+    frame[:40].to_csv(first := tmp_path / "first.csv", index=False)
+    frame[40:][["shade", "file", "dots"]].to_csv(more := tmp_path / "more.csv", index=False)
+    with pytest.raises(ValueError, match=r"list them: .*\['dots', 'shade'\]"):
+        fit(first, "regression")
+    columns, bounds = {"label": ["dots", "shade"]}, {"shade": (0, 0.1)}
+    fit(
+        first, "regression", columns=columns, bounds=bounds, augment=False, mixed_precision=False
+    ).save(tmp_path / "model")
+    net = nn.Sequential(nn.Conv2d(3, 12, 1), nn.ReLU())
+    model = bt.load(tmp_path / "model", backbone=net).update(more)
+    assert np.allclose(model._state.cache.targets, numbers, atol=1e-4)
+    highest = model.predict(two_numbers(200, 3)[0]).intervals().max((0, 2))
+    assert highest[0] > 20 and highest[1] == pytest.approx(0.1)
+    assert "Intervals for shade" in model.report(None, tmp_path / "report.html").read_text()
+    assert model.export(tmp_path / "model.onnx")["gap"] < 0.02
+    handed_on = bt.fit(two_numbers(15, 2), task="regression", prior=model, backbone=net)
+    assert handed_on.record["chosen"]["head"] == "prior"
+    frame[["file", "dots"]].to_csv(more, index=False)
+    with pytest.raises(ValueError, match="a column for each"):
+        model.update(more)
+    frame.loc[3, "shade"] = None
+    frame.to_csv(first, index=False)
+    with pytest.raises(ValueError, match=r"'shade' .* row 5 .* a blank"):
+        fit(first, "regression", columns=columns)
+
+
+def test_an_export_reports_its_gap_from_a_predict_that_rounds_to_bfloat16(tmp_path, monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)
+    images, numbers = two_numbers(60, 0)
+    model = fit((images, numbers), "regression", augment=False)
+    with pytest.warns(UserWarning, match="rounds to bfloat16"):
+        gap = model.export(file := tmp_path / "model.onnx", data=(images[:8], numbers[:8]))["gap"]
+    values = onnxruntime.InferenceSession(file).run(["values"], {"images": images[:8]})[0]
+    differences = abs(values - model.predict(images[:8]).values) / numbers.to_numpy().std(0)
+    assert gap == pytest.approx(differences.max(), rel=0.05)

@@ -95,7 +95,7 @@ def _gain(tunable: Tunable, frozen: HeadFit, tuned: HeadFit) -> dict[str, float]
     log.info(f"  With the head fitted again, the NLL is {change} than on the frozen backbone")
     return {"gain": gain, "error": min(error, 1e9), "groups": len(np.unique(groups))}
 
-# %% ../../nbs/methods/finetune.ipynb #c2a25df7
+# %% ../../nbs/methods/finetune.ipynb #233d076d
 @dataclass(frozen=True)
 class FineTune:
     """Fine-tune the backbone, and then fit and calibrate a Bayesian head on its new features.
@@ -219,6 +219,6 @@ def recorded(
     if tuned.heads is frozen and selection.chosen.get("sampling") == "inherited":
         chosen = chosen | Chosen(sampling="inherited")
     # Only the frozen backbone can be scored on folds that ignore the clusters.
-    if tuned.heads is not frozen and (similar := frozen.estimates.get("similar_images")):
+    if tuned.heads.estimates and (similar := frozen.estimates.get("similar_images")):
         chosen = chosen | Chosen(estimates={**tuned.heads.estimates, "similar_images": similar})
     return finished(selection, tuned.heads, method, chosen, backbone=frozen.backbone, **details)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIZES', 'SAMPLE', 'LARGE', 'COARSE', 'FINE_PIXEL', 'A_HEAD', 'SizeCandidate', 'PixelSelection']
 
-# %% ../../nbs/methods/pixel_selection.ipynb #70be2327
+# %% ../../nbs/methods/pixel_selection.ipynb #dcfb506f
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,10 +18,13 @@ from .head_fit import Selection
 from .head_prior import HeadPrior, backbone_for
 from bayes_transfer.methods.pixel_layer import (
     MIRRORED,
+    STEPS,
     PixelHeadFit,
     Standardiser,
+    folds_for,
     pixel_cache,
     pixels_for,
+    steps_for,
 )
 from bayes_transfer.methods.pixel_samples import (
     PixelSample,
@@ -60,7 +63,7 @@ class SizeCandidate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backbone.spec.name} at {self.extractor.sizes[0]} px"
 
-# %% ../../nbs/methods/pixel_selection.ipynb #7f1dfc61
+# %% ../../nbs/methods/pixel_selection.ipynb #0121c347
 class PixelSelection(Selection):
     """Selects the image sizes for a segmenter's two frozen networks, and samples the pixels."""
 
@@ -97,9 +100,14 @@ class PixelSelection(Selection):
         each = self.budget.measured(str(candidate), lambda: min(trial(), trial()), nominal)
         return passes * each + heads * A_HEAD / self.budget.cpu_speed
 
+    def _heads(self, folds: int) -> float:
+        """Count the heads for some folds and for all the images, in units of the shortest."""
+        images = len(self._images)
+        return (min(folds, folds_for(images)) + 1) * steps_for(images) / STEPS
+
     def _finishing(self, candidate: SizeCandidate, mirrored: bool = False) -> float:
         passes = len(self._images) * (1 + mirrored) * (3 if self._steps else 1)
-        return self._seconds(candidate, passes + PASSES_A_STEP * self._steps, heads=6)
+        return self._seconds(candidate, passes + PASSES_A_STEP * self._steps, self._heads(5))
 
     def _sample(self, candidate: SizeCandidate, rows: Indices, flip: bool) -> PixelSample:
         """Sample these images' pixels, keeping each image's in the run cache for a resumed fit."""
@@ -192,11 +200,13 @@ class PixelSelection(Selection):
 
     def _all_images(self, candidate: SizeCandidate, prior: HeadPrior | None = None) -> PixelHeadFit:
         rows, flip = np.arange(len(self._images)), self._flips(candidate)
-        folds = 5 if prior or self._seconds(candidate, 0, heads=6) < self.budget.left / 2 else 2
-        heads = folds * (3 if prior else 1)
-        seconds = self._seconds(candidate, len(rows) * (1 + flip), heads + 1)
-        begin_stage("features", seconds, len(rows) + heads)
-        fitted = self._extracted(candidate, rows, flip, prior, most_folds=folds)
+        folds = (
+            5 if prior or self._seconds(candidate, 0, self._heads(5)) < self.budget.left / 2 else 2
+        )
+        rivals = 3 if prior else 1
+        seconds = self._seconds(candidate, len(rows) * (1 + flip), rivals * self._heads(folds))
+        begin_stage("features", seconds, len(rows) + rivals * min(folds, folds_for(len(rows))))
+        fitted = self._extracted(candidate, rows, flip, prior, affordable_folds=folds)
         fitted.best  # noqa: B018  (the heads are fitted here, so that the budget counts them)
         self.budget.charge(f"fitting {candidate}, {bool(prior)}", seconds)
         return fitted
@@ -214,7 +224,9 @@ class PixelSelection(Selection):
         detail = fine_image_size(self._images.masks[row].open() for row in rows)
         sizes = [given] if given else [*SIZES, *[LARGE] * (self._hardware.device.type != "cpu")]
         smallest, *others = (self._candidate(backbone, fine, (px, max(px, detail))) for px in sizes)
-        self.budget.warn_if_short(self._seconds(smallest, len(self._images), heads=3), smallest)
+        self.budget.warn_if_short(
+            self._seconds(smallest, len(self._images), self._heads(2)), smallest
+        )
         return self._all_images(self._search(others, rows) or smallest)
 
     def tunable(self, frozen: PixelHeadFit, split: Split, checked: bool = True) -> PixelTunable:

@@ -6,7 +6,7 @@
 __all__ = ['CROP', 'PIXELS', 'BATCH', 'PASSES_A_STEP', 'HEAD_RATE', 'MONITORED', 'Crop', 'random_crop', 'TrainablePixelNet',
            'PixelTunable']
 
-# %% ../../nbs/methods/pixel_tuning.ipynb #66e7bed0
+# %% ../../nbs/methods/pixel_tuning.ipynb #cf6c95ea
 import copy
 import math
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ from torch.nn import functional as F
 from ..data.loader import Batches
 from ..data.masks import IGNORED
 from .pixel_head import PixelHead, image_nlls
-from .pixel_layer import PixelHeadFit, Standardiser
+from .pixel_layer import STEPS, PixelHeadFit, Standardiser, steps_for
 from .pixel_samples import Mask, PixelSample, draw, sample_images, stacked
 from .tuning import Tunable, usual_rate
 from ..networks.batchnorm import FrozenBatchNorm
@@ -101,7 +101,7 @@ class TrainablePixelNet(Network):
             total = total + F.cross_entropy(logits, drawn.labels.to(logits.device), reduction="sum")
         return total * (not blank) / PIXELS
 
-# %% ../../nbs/methods/pixel_tuning.ipynb #6d6d8e68
+# %% ../../nbs/methods/pixel_tuning.ipynb #4ce1cca0
 HEAD_RATE, MONITORED = 3e-4, 24  # the images that each stage is judged on
 
 
@@ -159,7 +159,8 @@ class PixelTunable(Tunable):
 
     def refit_seconds(self) -> float:
         """Predict the seconds to extract the features again, and fit a head to them."""
-        return self.seconds(self.count * (1 + self.frozen_heads.recipe.flip), 2)
+        heads = 2 * steps_for(self.count) / STEPS
+        return self.seconds(self.count * (1 + self.frozen_heads.recipe.flip), heads)
 
     def refit_steps(self) -> int:
         """Count the images whose features will be extracted again."""

@@ -24,7 +24,7 @@ from ..utils.files import Damaged, digest, read_tensors, write_tensors
 from ..utils.progress import begin_stage, log
 from ..utils.splits import Indices
 
-# %% ../../nbs/methods/stages.ipynb #237350ba
+# %% ../../nbs/methods/stages.ipynb #09acd853
 GROWTH = 3
 LAST_SHARE, LAST_RATE = 0.3, 0.5  # the last stage's share of all the steps, and of the usual rate
 
@@ -100,7 +100,7 @@ class Stages:
         If `patient`, a second stage follows even a first that gained nothing.
         """
         start = before = self.tunable.network_nlls(self.net)
-        log.info(f"  Under its first head, the held-out NLL is {start.mean():.3f}")
+        log.info(f"  At the start: held-out NLL {start.mean():.3f}")
         after = self._judged(steps, start)
         if after is start and self._next_length(steps, most) >= steps:
             self.lr /= 3

@@ -49,7 +49,7 @@ def carried_over(before: Tensor, after: Tensor, split: Split) -> Tensor:
     held = before[split.val] + (new - old)
     return after.index_put((torch.from_numpy(split.val),), held.to(after))
 
-# %% ../../nbs/methods/tuning.ipynb #511937c8
+# %% ../../nbs/methods/tuning.ipynb #8455c4e0
 @dataclass
 class Tunable(ImageTrainer, ABC):
     """A trainer whose network starts from a head that was fitted to the frozen backbone."""
@@ -81,7 +81,7 @@ class Tunable(ImageTrainer, ABC):
 
     @abstractmethod
     def network_nlls(self, net: Any) -> Array:
-        """Return held-out images' temperature-scaled NLLs under the network that is trained."""
+        """Return held-out images' temperature-scaled NLLs, as a quick check of the network."""
 
     @abstractmethod
     def head_nlls(self, heads: Any) -> Array:

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['TOLERANCE', 'CHECKED', 'MOST_SHIFT', 'Measured', 'export']
 
-# %% ../../nbs/models/export.ipynb #14b6f5c4
+# %% ../../nbs/models/export.ipynb #c26f929f
 import json
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from PIL import Image
 from ..data.dataset import ImageDataset
 from ..data.images import Picture
 from ..head_posterior import unfamiliar_threshold
+from ..methods.posterior import Posterior
 from ..methods.tiles import TILE, tile_predictions
 from bayes_transfer.models.onnx_file import (
     MOST_BYTES,
@@ -38,7 +39,7 @@ from ..utils.files import atomic, stamp
 from ..utils.progress import log, track
 from ..utils.random import generator
 
-# %% ../../nbs/models/export.ipynb #f6f5f56a
+# %% ../../nbs/models/export.ipynb #89788451
 TOLERANCE, CHECKED = 0.02, 8  # the largest gap allowed, and the real images that are checked
 
 
@@ -50,11 +51,11 @@ def _made_up(taken: Input) -> Iterator[Array]:
         )
 
 
-def _predicted(graph: Graph, picture: Picture) -> Array:
+def _predicted(graph: Graph, posterior: Posterior, picture: Picture) -> Array:
     if not graph.task.by_pixel:
-        (found,) = graph.posterior.over([picture], graph.recipe)
+        (found,) = posterior.over([picture], graph.recipe)
         return within(next(iter(graph.task.exported(found).values())).numpy(), graph.bounds)
-    (piece,) = tile_predictions(graph.posterior, [picture])
+    (piece,) = tile_predictions(posterior, [picture])
     return piece.probs[None].numpy()
 
 
@@ -69,14 +70,39 @@ def _unit(state: ModelState) -> Any:
     return np.where(spread > 0, spread, 1)
 
 
-def _gap(state: ModelState, graph: Graph, run: Runner, pictures: Sequence[Picture]) -> float:
-    """Return the file's largest difference from `predict`. For masks, one tile is compared."""
+def _gap(
+    state: ModelState, graph: Graph, run: Runner, posterior: Posterior, inputs: Iterable[Array]
+) -> float:
+    """Return the file's largest difference from a posterior. For masks, one tile is compared."""
     gaps = []
-    for values in (*map(graph.input.of, pictures[:CHECKED]), *_made_up(graph.input)):
+    for values in inputs:
         values = values[:TILE, :TILE] if graph.task.by_pixel else values
-        wanted = _predicted(graph, graph.input.picture(values))
+        wanted = _predicted(graph, posterior, graph.input.picture(values))
         gaps.append((abs(run(values)[run.names[0]] - wanted) / _unit(state)).max())
     return float(np.max(gaps))
+
+
+def _checked_gap(
+    state: ModelState, graph: Graph, run: Runner, pictures: Sequence[Picture]
+) -> float:
+    """Return the file's largest difference from what `predict` returns, and refuse a wrong file."""
+    real, made_up = list(map(graph.input.of, pictures[:CHECKED])), list(_made_up(graph.input))
+    if not (gap := _gap(state, graph, run, graph.posterior, real + made_up)) <= TOLERANCE:
+        raise RuntimeError(
+            f"The exported model differs from predict by {gap:.3f}, so it was not written. If the "
+            "backbone is your own, see that nothing in it is random or depends on the batch. "
+            "Otherwise upgrade torch, onnxscript and onnxruntime."
+        )
+    if not state.posterior.hardware.bfloat16:
+        return gap
+    if (gap := _gap(state, graph, run, state.posterior, real or made_up)) > TOLERANCE:
+        warnings.warn(
+            f"The file differs from predict by up to {gap:.3f}, because predict rounds to bfloat16 "
+            "on this device. The file is the more exact. For the two to agree, fit with "
+            "mixed_precision=False.",
+            stacklevel=4,
+        )
+    return gap
 
 # %% ../../nbs/models/export.ipynb #bad27c3d
 MOST_SHIFT = 0.05
@@ -132,7 +158,7 @@ def _said(verdict: dict[str, Any]) -> str:
     errors = "; the error goes from {error_float32:.3g} to {error_int8:.3g}"
     return (text + errors * ("error_int8" in verdict)).format(**verdict)
 
-# %% ../../nbs/models/export.ipynb #44233faf
+# %% ../../nbs/models/export.ipynb #a766f439
 def _metadata(state: ModelState, graph: Graph, precision: str, stretch: float) -> dict[str, str]:
     facts: dict[str, Any] = {"classes": state.labels}
     if bounds := state.record["data"].get("bounds"):
@@ -172,13 +198,7 @@ def export(state: ModelState, path: Path, precision: str, images: ImageDataset) 
     _check_size(state)
     graph = graph_of(state)
     run = Runner(model := traced(graph, graph.input.count, graph.input.dtype))
-    facts: dict[str, Any] = {"gap": _gap(state, graph, run, images.pictures)}
-    if not facts["gap"] <= TOLERANCE:
-        raise RuntimeError(
-            f"The exported model differs from predict by {facts['gap']:.3f}, so it was not "
-            "written. If the backbone is your own, see that nothing in it is random or depends on "
-            "the batch. Otherwise upgrade torch, onnxscript and onnxruntime."
-        )
+    facts: dict[str, Any] = {"gap": _checked_gap(state, graph, run, images.pictures)}
     stretch = 1.0
     if precision == "int8":
         small = quantised(model, map(graph.input.of, images.pictures))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Found', 'Model']
 
-# %% ../../nbs/models/model.ipynb #7aaec8c9
+# %% ../../nbs/models/model.ipynb #82caa214
 import copy
 import os
 import warnings
@@ -30,6 +30,7 @@ from ..data.images import Picture
 from ..data.named import open_with
 from ..data.options import ReadOptions, matching
 from ..data.seen import SeenImages, Use
+from ..data.watched import Watcher
 from ..head_posterior import kept_rank
 from ..methods.cache import FeatureCache
 from ..methods.head_prior import HeadPrior
@@ -39,7 +40,7 @@ from . import overwriting, sharing
 from .clusters import cluster_table, plot_clusters
 from .cross_validated import CAVEAT, cross_validated
 from .export import export
-from .held_out import Scored, to_calibrate, to_score, watched
+from .held_out import Scored, to_calibrate, to_score
 from .next_prior import prior_of, trained_backbone
 from .predictions import NO_POSTERIOR, BasePredictions, Outputs, outputs
 from .removal import rows_to_remove, without
@@ -57,7 +58,7 @@ from ..utils.progress import log
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/models/model.ipynb #8c741f79
+# %% ../../nbs/models/model.ipynb #126f2aae
 Found = TypeVar("Found", bound=BasePredictions)
 
 
@@ -265,9 +266,9 @@ class Model(Generic[Found]):
         images, names = self._grouped(
             data, "test", groups, skip_unreadable, self._state.task.by_pixel
         )
-        opened, fingerprints = watched(images)
-        scores = self._scores(opened)
-        scored = to_score(images, self._state.seen.overlap(images.pictures, names, fingerprints()))
+        scores = self._scores((watcher := Watcher(images)).images)
+        fingerprints = watcher.fingerprints(range(len(images)))
+        scored = to_score(images, self._state.seen.overlap(images.pictures, names, fingerprints))
         return (self._scores(scored.images) if scored.left_out else scores) | scored.marks
 
     def _held_out(self, data: Any, groups: Any) -> tuple[ImageDataset, SeenImages]:

@@ -27,16 +27,24 @@ from ..networks.heads import MultiLayerProbe
 from ..networks.pixels import PixelNet, Window, extent_of, mesh
 from ..tasks.numbers import ends_of
 
-# %% ../../nbs/models/onnx_graphs.ipynb #8cd92acb
+# %% ../../nbs/models/onnx_graphs.ipynb #846e7eb1
 Outputs = dict[str, Tensor]
 COVERAGES, FALSE_ALARMS = (0.5, 0.8, 0.9, 0.95, 0.99), 0.05  # those that a file has thresholds for
 
 
 def portable(posterior: Posterior) -> Posterior:
-    """Copy a posterior for export: on the CPU, in float32, with no size-dependent shortcuts."""
+    """Copy a posterior for export: on the CPU, in float32, with no size-dependent shortcuts.
+
+    If it predicts in bfloat16, the backbones' weights are rounded as they are there. The head was
+    fitted to the features of those weights, and the rounding moves all images' features alike.
+    """
     (other := copy.deepcopy(posterior).cpu()).hardware = hardware.choose("cpu", False)
     for module in other.modules():
         vars(module).pop("_conv_forward", None)
+    for name, layer in other.named_modules() if posterior.hardware.bfloat16 else ():
+        if isinstance(layer, nn.Conv2d | nn.Linear) and {"backbone", "source"} & {*name.split(".")}:
+            for weight in layer.parameters():
+                weight.data = weight.data.bfloat16().float()
     return other
 
 

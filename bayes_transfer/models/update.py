@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GROWTH', 'updated_state']
 
-# %% ../../nbs/models/update.ipynb #41388ac1
+# %% ../../nbs/models/update.ipynb #f634ff1b
 import copy
 import warnings
 from collections.abc import Sequence
@@ -15,15 +15,15 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from ..data.copies import Fingerprints
 from ..data.dataset import ImageDataset
+from ..data.test_time import shrunk_image
+from ..data.watched import Watcher
 from ..methods.cache import FeatureCache
 from ..methods.leaks import warn_of_labels
 from ..methods.posterior import FitDetails
 from ..methods.reading import DataSplits
 from ..methods.records import Record, prior_record, versions
 from ..methods.summary import head_summary
-from ..methods.task import Task
 from . import corrections
 from .corrections import Matches
 from .state import ModelState
@@ -33,22 +33,24 @@ from ..utils.files import digest
 from ..utils.progress import Stopwatch, log
 from ..utils.splits import Indices, Splitter
 
-# %% ../../nbs/models/update.ipynb #7219e548
+# %% ../../nbs/models/update.ipynb #63f8e37b
 def _matched(
-    task: Task,
+    state: ModelState,
     cache: FeatureCache,
     images: ImageDataset,
     groups: Sequence[str],
     skip_unreadable: bool,
 ) -> tuple[Matches, Indices, DataSplits]:
     """Match an update to the cache. Return the matches, the rows that were read, and their data."""
+    task, size = state.task, state.recipe.image_size
     by_path = corrections.places_by_path(images, cache)
+    watcher = Watcher(images, lambda image: image if task.by_pixel else shrunk_image(image, size))
     gone = [row for row in by_path if not (images.masks or images.pictures[row].source.exists())]
     read = np.setdiff1d(np.arange(len(images)), gone).astype(np.int64)
-    read = read[task.usable(images.subset(read), skip_unreadable)]
+    read = read[task.usable(watcher.images.subset(read), skip_unreadable)]
     by_path = {row: by_path[row] for row in by_path.keys() & {*gone, *read.tolist()}}
     found, named = (
-        Fingerprints.of(images.subset(read).pictures),
+        watcher.fingerprints(read),
         [groups[row] for row in read if groups],
     )
     matches = corrections.match(images, cache, read, found, by_path)
@@ -58,7 +60,7 @@ def _matched(
             "look alike are kept together. Pass groups= if some belong together.",
             stacklevel=6,
         )
-    return matches, read, DataSplits(task, images.subset(read), None, named, found)
+    return matches, read, DataSplits(task, watcher.images.subset(read), None, named, found)
 
 
 def _warn_of_copies(cache: FeatureCache, classes: Sequence[str], new: int) -> None:
@@ -77,7 +79,7 @@ def _taken_in(
 ) -> tuple[FeatureCache, Array]:
     """Return the cache with the update's images, and whether each new one is unfamiliar."""
     task, posterior = state.task, state.posterior
-    (known, new, replacing), read, data = _matched(task, cache, images, groups, skip_unreadable)
+    (known, new, replacing), read, data = _matched(state, cache, images, groups, skip_unreadable)
     if task.head.holds_whole_targets:
         cache = corrections.relabelled(cache, images, known)
     else:  # a known image is read again, and takes its own place

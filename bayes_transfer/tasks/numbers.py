@@ -122,7 +122,7 @@ def squeezed(columns: Array) -> Array:
     """Drop an array's second axis, which has the numbers, if there is only one."""
     return columns[:, 0] if columns.shape[1] == 1 else columns
 
-# %% ../../nbs/tasks/numbers.ipynb #69056113
+# %% ../../nbs/tasks/numbers.ipynb #ef0409ad
 class Numbers(Task):
     """The regression task, with one or more numbers for each image."""
 
@@ -159,8 +159,8 @@ class Numbers(Task):
         A generic heading is accepted, and so is a column that the user has named as the label.
         """
         images = with_numbers(named.open_with(replace(options, raw=True), data, split), options)
-        if classes and max(len(classes), len(images.classes)) > 1:
-            return self._in_order(images, classes)
+        if max(len(classes), len(images.classes)) > 1:
+            return self._in_order(images, classes) if classes else images
         headings = {folded(name) for name in (*classes, *images.classes) if not is_generic(name)}
         if len(headings) > 1 and not options.states("label"):
             raise ValueError(
@@ -262,7 +262,8 @@ class Numbers(Task):
 
     def exported(self, found: Predictive) -> dict[str, Tensor]:
         """Return the predicted values, and the factor √(1 + variance) on their intervals."""
-        return {"values": found.probs.squeeze(1), "spread": (1 + found.variance).sqrt()}
+        values = found.probs[:, 0] if found.probs.shape[1] == 1 else found.probs
+        return {"values": values, "spread": (1 + found.variance).sqrt()}
 
     def thresholds(self, calibration: Calibration, coverage: float, outputs: int) -> dict[str, Any]:
         """Return an interval's half-width at this coverage, in units of the exported "spread"."""
