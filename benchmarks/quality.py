@@ -15,10 +15,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import bayes_transfer as bt
-from bayes_transfer.methods.default import Default
-from bayes_transfer.methods.finetune import FineTune
-from bayes_transfer.methods.head import Head
-from bayes_transfer.methods.problem import Method
 from bayes_transfer.utils.checks import one_of
 from bayes_transfer.utils.process import keep_freed_memory
 from benchmarks import opponents
@@ -30,13 +26,6 @@ FOLDER, SETS, SEEDS = Path("outputs/quality"), ("beans", "blood", "trash"), (0, 
 FEW, MANY = 10, 80  # images a class
 OPPONENTS = ("probe", "fine_tuning", "fastai")
 PINNED: dict[str, Any] = {"backbone": BACKBONE, "image_size": SIZE}
-LARGER_BUDGET = 360
-# The default with one part taken out.
-WITHOUT: dict[str, Method] = {
-    "frozen": Head(),
-    "no_noise": Default(FineTune(temperature=0)),
-    "no_noise_or_prior": Default(FineTune(temperature=0, scale=1e8)),
-}
 
 
 class Run(NamedTuple):
@@ -50,11 +39,10 @@ class Run(NamedTuple):
 
 
 def runs() -> Iterator[Run]:
-    """The controls have the first seed only, and the costlier ones only the set that gains most."""
+    """The frozen backbone, which shows what fine-tuning adds, has the first seed only."""
     plan = [
         (SEEDS, (MANY, FEW), SETS, (*OPPONENTS, "default")),
-        (SEEDS[:1], (MANY,), SETS, ("frozen", "larger_budget")),
-        (SEEDS[:1], (MANY,), ("blood",), ("no_noise", "no_noise_or_prior")),
+        (SEEDS[:1], (MANY,), SETS, ("frozen",)),
     ]
     for seeds, counts, names, methods in plan:
         for seed, each, name, method in product(seeds, counts, names, methods):
@@ -82,9 +70,8 @@ def _opponent(run: Run) -> dict[str, Any]:
 
 def _default(run: Run) -> dict[str, Any]:
     train, _, test = sample(run.name, run.each, run.seed)
-    budget = LARGER_BUDGET if run.method == "larger_budget" else None
-    method, start = WITHOUT.get(run.method), time.process_time()
-    model = bt.fit(train, method=method, seed=run.seed, time_budget=budget, **PINNED)
+    method, start = "head" if run.method == "frozen" else None, time.process_time()
+    model = bt.fit(train, method=method, seed=run.seed, **PINNED)
     return tested(model, test, time.process_time() - start)
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-import tarfile
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ EARLIER = "ec22398"  # the last release
 
 def unpacked(commit: str, folder: Path) -> Path:
     """A folder that holds that commit's package. It needs a clone with its history."""
-    archive = subprocess.check_output(["git", "archive", commit, "bayes_transfer"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
+    archive = subprocess.check_output(
+        ["git", "archive", "--format=zip", commit, "bayes_transfer"], cwd=ROOT
+    )
+    with zipfile.ZipFile(io.BytesIO(archive)) as files:
+        files.extractall(folder)
     return folder
 
 

@@ -107,7 +107,12 @@ def test_a_fine_tuned_segmenter_is_saved_updated_and_handed_on(tmp_path, test):
     tuned.save(tmp_path / "model")
     again = bt.load(tmp_path / "model")
     assert again.evaluate(test) == tuned.evaluate(test)
-    handed_on = bt.fit(more, task="segmentation", prior=again)
+    again.prior().save(tmp_path / "prior.safetensors")
+    handed_on = bt.fit(more, task="segmentation", prior=tmp_path / "prior.safetensors")
+    weights = (
+        next(m._state.posterior.samples[0].backbone.parameters()) for m in (tuned, handed_on)
+    )
+    torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-6)
     for model in (tuned, again.update(more), again.update(data), handed_on):
         assert model.evaluate(test)["miou"] > 0.8
 

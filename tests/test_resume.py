@@ -58,7 +58,7 @@ def test_a_run_killed_again_and_again_ends_exactly_as_an_uninterrupted_one(
     found, left = finish(case, photos, tmp_path / "out")
     victim.assert_same(found, wanted)
     assert left < total
-    if case not in ("marglik", "swag", "default"):  # these make batches outside the steps too
+    if case not in ("marglik", "swag"):  # these make batches outside the steps too
         assert left == total - sum(step - (name == "SIGKILL") for name, step, _ in lives)
     assert not list(tmp_path.rglob("*.pt"))
 

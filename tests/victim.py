@@ -29,7 +29,7 @@ def run(case, photos, out, **changes):
     if case in PRIORS:
         prior = bt.learn_prior(net, photos, out=out, **LEARN | PRIORS[case] | changes)
         return [dict(part) for part in (prior.mean, prior.variance, prior.factor, prior.buffers)]
-    fine_tuning = {k: v for k, v in FIT.items() if k != "lr"} | {"method": "finetune"}
+    fine_tuning = {k: v for k, v in FIT.items() if k != "lr"} | {"method": "finetune", "steps": 36}
     settings = FIT | FITS[case] if case in FITS else fine_tuning
     return states(bt.fit(photos, backbone=net, out=out, **settings | changes))
 

@@ -28,7 +28,7 @@ from .posterior import Posterior
 from .problem import Problem
 from .records import Chosen
 from .stages import LAST_SHARE, Stages
-from .tuning import Tunable, usual_rate
+from .tuning import Tunable
 from ..prior import GaussianPrior, Prior
 from ..utils.checks import number
 from ..utils.progress import begin_stage, log
@@ -95,14 +95,14 @@ def _gain(tunable: Tunable, frozen: HeadFit, tuned: HeadFit) -> dict[str, float]
     log.info(f"  With the head fitted again, the NLL is {change} than on the frozen backbone")
     return {"gain": gain, "error": min(error, 1e9), "groups": len(np.unique(groups))}
 
-# %% ../../nbs/methods/finetune.ipynb #233d076d
+# %% ../../nbs/methods/finetune.ipynb #4213ed51
 @dataclass(frozen=True)
 class FineTune:
     """Fine-tune the backbone, and then fit and calibrate a Bayesian head on its new features.
 
     epochs: how long to train. By default, for as long as it pays and the budget lasts.
     lr: the backbone's peak learning rate. By default it follows the size of the weights: about
-        0.001 for timm's ResNets, and 0.00002 for DINOv2.
+        0.001 for timm's ResNets, and 0.00002 for DINOv2. For masks it is a fifth of that.
     optimizer: a class such as `torch.optim.SGD`, or any function of parameter groups and `lr=`.
         By default AdamW.
     scale: the factor on the covariance of a prior over the backbone. By default a `GaussianPrior`
@@ -157,7 +157,7 @@ class FineTune:
             problem,
             tunable,
             self.optimizer or partial(torch.optim.AdamW, fused=True),
-            self.lr or usual_rate(tunable.backbone.module),
+            self.lr or tunable.lr,
             prior.rescale(scale) if scale else prior,
             problem.budget.spent + (least_seconds(tunable, asked) if asked else seconds),
         )

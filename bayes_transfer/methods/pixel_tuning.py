@@ -101,8 +101,9 @@ class TrainablePixelNet(Network):
             total = total + F.cross_entropy(logits, drawn.labels.to(logits.device), reduction="sum")
         return total * (not blank) / PIXELS
 
-# %% ../../nbs/methods/pixel_tuning.ipynb #4ce1cca0
-HEAD_RATE, MONITORED = 3e-4, 24  # the images that each stage is judged on
+# %% ../../nbs/methods/pixel_tuning.ipynb #ae587ac3
+HEAD_RATE = 1.5e-3  # beside the networks' usual rates
+MONITORED = 24  # the images that each stage is judged on
 
 
 @dataclass
@@ -128,6 +129,11 @@ class PixelTunable(Tunable):
         """Build the two networks under their first head."""
         heads = self.frozen_heads
         return TrainablePixelNet(heads.extractor, heads.standardiser, self._first)
+
+    @property
+    def lr(self) -> float:
+        """The backbone's usual peak learning rate, which is low as the batches are small."""
+        return super().lr / 5
 
     def groups(self, net: TrainablePixelNet, lr: float) -> list[dict[str, Any]]:
         """Give each network and the head its usual rate, in proportion to the backbone's `lr`."""

@@ -49,7 +49,7 @@ def carried_over(before: Tensor, after: Tensor, split: Split) -> Tensor:
     held = before[split.val] + (new - old)
     return after.index_put((torch.from_numpy(split.val),), held.to(after))
 
-# %% ../../nbs/methods/tuning.ipynb #8455c4e0
+# %% ../../nbs/methods/tuning.ipynb #ca4351a1
 @dataclass
 class Tunable(ImageTrainer, ABC):
     """A trainer whose network starts from a head that was fitted to the frozen backbone."""
@@ -62,6 +62,11 @@ class Tunable(ImageTrainer, ABC):
     def epoch(self) -> int:
         """The steps in one pass over all the images."""
         return math.ceil(self.count / self.recipe.batch_size)
+
+    @property
+    def lr(self) -> float:
+        """The backbone's usual peak learning rate."""
+        return usual_rate(self.backbone.module)
 
     def groups(self, net: Any, lr: float) -> list[dict[str, Any]]:
         """Return the optimizer's parameter groups, given the backbone's learning rate."""

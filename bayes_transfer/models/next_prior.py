@@ -23,7 +23,7 @@ from ..networks.pixels import PixelNet
 from ..prior import GaussianPrior
 from ..swag import SWAG
 
-# %% ../../nbs/models/next_prior.ipynb #60300a7e
+# %% ../../nbs/models/next_prior.ipynb #28e21b93
 def _facts(state: ModelState, **more: Any) -> dict[str, Any]:
     own = state.record["data"]["images"]
     if earlier := (state.record["prior"] or {}).get("images", 0):
@@ -33,6 +33,8 @@ def _facts(state: ModelState, **more: Any) -> dict[str, Any]:
         "images": own + earlier,
         "image_size": state.recipe.image_size,
     }
+    if state.record["chosen"].get("sampling") in ("kept", "inherited"):
+        facts["adapted"] = True  # the backbone was fine-tuned, so the prior must hold its weights
     return facts | {"seen": state.seen.handed_on()} | more
 
 
@@ -40,9 +42,7 @@ def _over_the_head(
     state: ModelState, net: MultiLayerProbe, covariance: PosteriorCovariance
 ) -> HeadPrior:
     info = _facts(state, views=net.layout.augmentations, widths=net.layout.widths)
-    info["shares"] = (chosen := state.record["chosen"])["shares"]
-    if chosen.get("sampling") in ("kept", "inherited"):
-        info["adapted"] = True
+    info["shares"] = state.record["chosen"]["shares"]
     laplace = covariance.about(torch.cat([net.head.weight, net.head.bias[:, None]], 1))
     laplace = laplace._replace(rows=laplace.rows[: info["images"] // 2])
     scaling = {"centre": net.centre, "scale": net.scale}
