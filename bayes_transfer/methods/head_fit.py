@@ -123,7 +123,7 @@ class HeadFit(ABC):
         It returns the model's cache and the new one, which together will hold `total` images.
         """
 
-# %% ../../nbs/methods/head_fit.ipynb #bf7b3cd3
+# %% ../../nbs/methods/head_fit.ipynb #c641a8c6
 class Selection(ABC):
     """Chooses a backbone and an image size for a problem, and extracts the images' features.
 
@@ -143,12 +143,12 @@ class Selection(ABC):
     def under(self, prior: HeadPrior) -> HeadFit:
         """Return the head's fit under a prior, on the features that the prior was made with."""
 
-    @abstractmethod
     def tunable(self, frozen: Any, split: Split, checked: bool = True) -> "Tunable":
         """Set up the fine-tuning of a fit that this selection made.
 
         Unless `checked`, no augmentation is tested for harm, so it only serves to predict costs.
         """
+        raise ValueError("Embeddings have no backbone to fine-tune. Leave method= out.")
 
 # %% ../../nbs/methods/head_fit.ipynb #50d0a602
 ANCHORS = 500
