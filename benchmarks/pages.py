@@ -88,8 +88,10 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     "label_estimates": partial(labelling.estimates, KEPT / "labelling"),
     "few_embeddings": partial(embeddings.table, KEPT / "embeddings"),
     "forgetting": partial(retention.least_forgetting, KEPT / "retention"),
-    "operating_points": partial(retention.operating_points, KEPT / "retention"),
-    "chain": partial(retention.chain, KEPT / "retention"),
+    **{
+        name: partial(getattr(retention, name), KEPT / "retention")
+        for name in ("operating_points", "convergence", "chain", "text", "few")
+    },
     **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
     "masks": partial(_tasks, "segmentation", "miou", "dice", "ece", "auroc"),
     "tags": partial(_tasks, "multilabel", "map", "f1", "ece"),

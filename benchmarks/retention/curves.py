@@ -11,20 +11,17 @@ from benchmarks.retention.images import NETWORKS, Target, source_scores, target_
 from benchmarks.retention.methods import METHODS, Case
 
 TARGETS = ("blood", "beans", "trash")
-_SHARED = {
-    "plain": (1, 0.3),
-    "early": (10, 30),
-    "laplace": (30, 1000),
-    "lwf": (0.2, 2),
-}
+# Plain fine-tuning and the frozen backbone are the ends of every curve, so these lie between.
+_SHARED = {"plain": (1, 0.3), "early": (10, 30), "lwf": (0.2, 2)}
 STRENGTHS: dict[str, dict[str, Sequence[float]]] = {
-    "resnet": {"kfac": (0.1, 1, 10)}
-    | _SHARED
-    | {"l2sp": (0.1, 2), "swag": (0.1, 2), "lora": (1.5e-3, 6e-3)},
-    "vit": {"kfac": (1, 10, 100)}
-    | _SHARED
-    | {"l2sp": (0.5, 10), "swag": (0.5, 10), "lora": (3e-4, 1.5e-3)},
+    "resnet": {"kfac": (0.1, 1, 10), "laplace": (30, 1000), "lora": (6e-3, 2e-2)}
+    | {"l2sp": (0.1, 2), "swag": (0.1, 2)}
+    | _SHARED,
+    "vit": {"kfac": (10, 100, 1000), "laplace": (1000, 10000), "lora": (3e-4, 1.5e-3)}
+    | {"l2sp": (0.5, 10), "swag": (0.5, 10)}
+    | _SHARED,
 }
+LONGER = 3  # times the epochs, in the check that plain fine-tuning has converged
 
 
 def _scored(
@@ -54,3 +51,10 @@ def run(
                     zip(("network", "target", "seed", "trained", "at"), settings, strict=True)
                 )
                 records.once(out / "curves.jsonl", named, partial(_scored, *settings))
+
+
+def run_longer(out: Path, networks: Sequence[str], targets: Sequence[str]) -> None:
+    """Plain fine-tuning for several times as long, with the first seed."""
+    for network, target in product(networks, targets):
+        scored = partial(_scored, network, target, 0, "longer", LONGER)
+        records.once(out / "longer.jsonl", {"network": network, "target": target}, scored)

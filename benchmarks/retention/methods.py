@@ -111,6 +111,10 @@ def plain(case: Case, share: float) -> Found:
         yield "wise", way, offered[losses.index(min(losses))]
 
 
+def longer(case: Case, times: float) -> Found:
+    yield "longer", times, case.train(case.start(), epochs=times * EPOCHS)
+
+
 def early(case: Case, steps: float) -> Found:
     """Fine-tuning for few steps, with the whole schedule fitted into them."""
     yield "early", steps, case.train(case.start(), epochs=steps / len(case.target.train), lr=None)
@@ -195,5 +199,5 @@ METHODS: dict[str, Callable[[Case, float], Found]] = {
     "kfac": _fisher("kfac"),
     "plain": plain,
     "laplace": _fisher("laplace"),
-    **{method.__name__: method for method in (early, l2sp, swag, lwf, lora)},
+    **{method.__name__: method for method in (longer, early, l2sp, swag, lwf, lora)},
 }

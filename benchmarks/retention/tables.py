@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from bayes_transfer.modules.scales import Trial, strongest
 from bayes_transfer.utils.plots import NotebookFigure
@@ -26,11 +27,15 @@ MARGIN = 0.02  # of error, above plain fine-tuning's
 
 
 def _means(runs: pd.DataFrame) -> pd.DataFrame:
-    """Each point's mean over the seeds that have finished the most points, so that all compare."""
-    counts = runs.groupby("seed").size()
-    whole = runs[runs.seed.isin(counts.index[counts == counts.max()])]
-    means = whole.groupby(["method", "strength"])[["error", "source_kl", "source_top5"]].mean()
-    return means.reset_index().assign(seeds=whole.seed.nunique()).sort_values("source_kl")
+    """Each point's mean over its seeds.
+
+    Errors are paired with plain fine-tuning's, so that a point with fewer seeds still compares.
+    """
+    plain = runs.query("method == 'plain' and strength == 1").set_index("seed").error
+    paired = runs.assign(error=runs.error - runs.seed.map(plain) + plain.mean())
+    groups = paired.dropna(subset="error").groupby(["method", "strength"])
+    means = groups[["error", "source_kl", "source_top5"]].mean()
+    return means.assign(seeds=groups.size()).reset_index().sort_values("source_kl")
 
 
 def _best_plain(points: pd.DataFrame) -> pd.Series:
@@ -53,16 +58,18 @@ def least_kl(points: pd.DataFrame, method: str) -> float:
 
 
 def least_forgetting(folder: Path) -> pd.DataFrame:
-    columns = {}
+    """The first column has the fewest seeds behind any of a method's points."""
+    columns, seeds = {}, []
     for (network, target), runs in read(folder / "curves.jsonl").groupby(["network", "target"]):
         points = _means(runs)
-        kls = {name: least_kl(points, k) for k, name in NAMES.items() if k in set(points.method)}
-        best = min(kl for name, kl in kls.items() if name != NAMES["kfac"])
-        column = {"seeds": str(points.seeds.iloc[0])} | {k: f"{kl:.2f}" for k, kl in kls.items()}
-        ratio = f"{kls[NAMES['kfac']] / best:.2f}" if best else ""
-        columns[f"{NETWORKS[network]}, {target}"] = column | {"prior / best opponent": ratio}
-    rows = ["seeds", *NAMES.values(), "prior / best opponent"]
-    return pd.DataFrame(columns).reindex(rows).fillna("not run").rename_axis("").reset_index()
+        kls = pd.Series({method: least_kl(points, method) for method in set(points.method)})
+        kls["ratio"] = kls["kfac"] / kls.drop(["kfac", "frozen"]).min()
+        columns[f"{NETWORKS[network]}, {target}"] = kls.map("{:.2g}".format)
+        seeds.append(points.groupby("method").seeds.min())
+    fewest = pd.concat(seeds).groupby("method").min().astype(str)
+    rows = NAMES | {"ratio": "prior / best opponent"}
+    table = pd.DataFrame({"seeds": fewest} | columns).reindex(rows).rename(rows)
+    return table.fillna("").rename_axis("").reset_index()
 
 
 def _chosen(runs: pd.DataFrame) -> pd.Series:
@@ -87,29 +94,43 @@ def operating_points(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _averaged(
-    file: Path, by: list[str], forms: dict[str, str], runs: pd.DataFrame | None = None
-) -> pd.DataFrame:
-    groups = (read(file) if runs is None else runs).groupby(by)
+def convergence(folder: Path) -> pd.DataFrame:
+    """Plain fine-tuning at its usual length and when it runs for longer, with the same seed."""
+    runs = read(folder / "curves.jsonl").query("seed == 0 and method == 'plain' and strength == 1")
+    both = runs.merge(read(folder / "longer.jsonl"), on=["network", "target"])
+    table = pd.DataFrame({"network": both.network.map(NETWORKS), "target": both.target})
+    for measure, title, form in ("error", "error", "{:.1%}"), ("source_kl", "source KL", "{:.2f}"):
+        table[title], table[f"{title}, longer"] = (
+            both[f"{measure}_{side}"].map(form.format) for side in "xy"
+        )
+    return table.sort_values(["network", "target"])
+
+
+def _averaged(runs: pd.DataFrame, by: list[str], forms: dict[str, str]) -> pd.DataFrame:
+    groups = runs.groupby(by)
     columns = {name: groups[name].mean().map(form.format) for name, form in forms.items()}
     return pd.DataFrame({"seeds": groups.size(), **columns}).reset_index()
 
 
 def chain(folder: Path) -> pd.DataFrame:
-    runs, tasks = read(file := folder / "chain.jsonl"), ["blood", "beans", "trash"]
+    runs, tasks = read(folder / "chain.jsonl"), ["blood", "beans", "trash"]
     forms = dict.fromkeys([*tasks, "mean", "source_top5"], "{:.1%}")
-    return _averaged(file, ["network", "method"], forms, runs.assign(mean=runs[tasks].mean(axis=1)))
+    runs = runs.assign(mean=runs[tasks].mean(axis=1), network=runs.network.map(NETWORKS))
+    return _averaged(runs, ["network", "method"], forms)
 
 
 def text(folder: Path) -> pd.DataFrame:
     forms = {"error": "{:.1%}", "nll": "{:.2f}", "source_error": "{:.1%}", "source_kl": "{:.3f}"}
-    return _averaged(folder / "text.jsonl", ["trained", "weight"], forms)
+    return _averaged(read(folder / "text.jsonl"), ["trained", "weight"], forms)
 
 
 def few(folder: Path) -> pd.DataFrame:
-    return _averaged(
-        folder / "few.jsonl", ["target", "shots", "method"], {"error": "{:.1%}", "nll": "{:.2f}"}
-    )
+    """Each method's error and NLL, as means over the seeds."""
+    groups = read(folder / "few.jsonl").groupby(["target", "shots", "method"], sort=False)
+    means = groups[["error", "nll"]].mean()
+    cells = (means.error.map("{:.1%}".format) + means.nll.map(" / {:.2f}".format)).unstack()
+    seeds = groups.size().unstack().min(axis=1).astype(int)
+    return cells.assign(seeds=seeds).rename_axis(["target", "a class"]).reset_index()
 
 
 def figure(folder: Path) -> Figure:
@@ -143,6 +164,9 @@ def figure(folder: Path) -> Figure:
             ylabel="target error, %",
             title=f"{NETWORKS[network]}, {target}",
         )
+        axis.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axis.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axis.xaxis.set_minor_formatter(NullFormatter())
     for axis in axes.flat:
         axis.set_visible(axis.has_data())
     drawn.legend(lines.values(), lines, loc="outside lower center", ncols=2 * len(targets))
