@@ -1,6 +1,8 @@
 """A fine-tuned backbone learns, is judged on images that it never saw, and can be updated."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from bayes_transfer.data.named import open_images
 from bayes_transfer.data.seen import Use
 from bayes_transfer.methods import default, last_layer, stages
 from bayes_transfer.uncertainty import of_truth
+from bayes_transfer.utils import checkpoints, progress
 
 SMALL = {"image_size": 8, "augment": False, "mixed_precision": False}
 ALONE = {"groups": np.arange(300)}  # or the clusters of the writers would be held out whole
@@ -140,3 +143,62 @@ def test_it_goes_on_under_an_earlier_models_posterior(model):
     before, after = (m._state.posterior.samples[0].backbone[0].weight for m in (model, tuned))
     assert 0 < (after - before).norm() < (after - network()[0].weight).norm()
     assert tuned.evaluate(TEST)["nll"] < 0.8 * alone.evaluate(TEST)["nll"]
+
+
+def test_later_images_of_groups_that_the_backbone_memorised_flatter_no_estimate():
+    """Each patient's label is random, so nothing can be learned about a new one."""
+    rng = np.random.default_rng(0)
+    looks, labels = rng.integers(0, 256, (60, 8, 8, 3)), rng.integers(0, 2, 60)
+    patients = np.arange(60).repeat(4)
+
+    def shots():
+        noisy = looks[patients] + rng.normal(0, 40, (240, 8, 8, 3))
+        return noisy.clip(0, 255).astype(np.uint8), labels[patients]
+
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Flatten(), nn.Linear(192, 64), nn.ReLU(), nn.Linear(64, 16), nn.Tanh())
+    model = bt.fit(shots(), backbone=net, groups=patients, method=bt.FineTune(40, 3e-3), **SMALL)
+    updated = model.update(shots(), groups=patients)
+    before, after = (m.record["chosen"]["estimates"]["model"] for m in (model, updated))
+    assert after["images"] == before["images"] and after["nll"] > 0.6
+
+
+def test_the_audit_judges_a_label_that_is_newer_than_the_fine_tuning(model):
+    threes = np.flatnonzero(TRAIN.strata == 3)
+    pictures = [TRAIN.pictures[row].open() for row in threes]
+    table = model.update((pictures, [33] * len(threes))).audit()
+    assert table.probability[table.label == 33].median() > 0.3
+    assert set(table.suggested) <= set(table.label)
+
+
+def test_the_record_names_an_optimizer_that_is_given_with_its_settings():
+    method = bt.FineTune(1, optimizer=partial(torch.optim.SGD, momentum=0.9))
+    model = bt.fit(MORE, backbone=network(), method=method, **SMALL)
+    assert model.record["chosen"]["optimizer"] == "SGD"
+
+
+def test_a_resumed_fit_counts_the_seconds_before_its_interruption(tmp_path, monkeypatch):
+    """The clock is a stand-in, on which only a step takes time."""
+    clock = SimpleNamespace(now=0, stop=None)
+    clock.monotonic = clock.perf_counter = clock.process_time = lambda: clock.now
+    for module in (checkpoints, progress):
+        monkeypatch.setattr(module, "time", clock)
+
+    class Slow(torch.optim.SGD):
+        def step(self, closure=None):
+            if clock.now == clock.stop:
+                raise KeyboardInterrupt
+            clock.now += 1
+
+    def steps(out):
+        options = {"time_budget": 120, "checkpoint_every": 1, "out": tmp_path / out}
+        method = bt.FineTune(optimizer=Slow)
+        model = bt.fit(TRAIN, backbone=network(), method=method, **options, **SMALL, **ALONE)
+        return model.record["chosen"]["steps"]
+
+    whole = steps("whole")
+    clock.stop = clock.now + 22
+    with pytest.raises(KeyboardInterrupt):
+        steps("resumed")
+    clock.stop = None
+    assert 60 < whole <= 120 and steps("resumed") == whole

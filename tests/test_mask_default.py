@@ -115,6 +115,11 @@ def test_a_fine_tuned_segmenter_is_saved_updated_and_handed_on(tmp_path, test):
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-6)
     for model in (tuned, again.update(more), again.update(data), handed_on):
         assert model.evaluate(test)["miou"] > 0.8
+    # Its held-out images stay usable, unless they must be read again for a new mask.
+    held = [m._state.seen.used_for("head").sum() for m in (again, again.update(data))]
+    assert held[0] == held[1] > 1
+    write(data, range(24), edit=lambda mask: np.where(mask == 2, 1, mask).astype(np.uint8))
+    assert not again.update(data)._state.seen.used_for("head").any()
 
 
 def test_the_streamed_auroc_is_scikit_learns():

@@ -277,6 +277,28 @@ def test_a_table_of_several_numbers_from_fit_to_export(tmp_path):
         fit(first, "regression", columns=columns)
 
 
+def test_named_columns_of_numbers_are_never_taken_by_their_position():
+    x = np.random.default_rng(0).normal(size=(80, 4)).astype(np.float32)
+    numbers = pd.DataFrame({"price": 3e5 + 5e4 * x[:, 0], "rooms": 3 + x[:, 1]})
+    model = bt.fit((x[:60], numbers[:60]), task="regression")
+    swapped = numbers[60:][["rooms", "price"]]
+    assert model.classes == ["price", "rooms"]
+    assert model.evaluate((x[60:], swapped)) == model.evaluate((x[60:], numbers[60:].to_numpy()))
+    with pytest.raises(ValueError, match="under the same headings"):
+        model.evaluate((x[60:], swapped.add_suffix("_2")))
+    # A price is too large for half precision.
+    handed_on = bt.fit((x[60:72], numbers[60:72]), task="regression", prior=model)
+    assert handed_on.record["chosen"]["head"] == "prior"
+
+
+def test_one_columns_decimal_comma_settles_the_others(tmp_path):
+    rows = "file\tkg\tprice\na.png\t0,5\t1.251\nb.png\t2\t3.502\nc.png\t4\t2.753\n"
+    path, columns = table(tmp_path, rows), {"label": ["kg", "price"]}
+    model = fit(path, "regression", columns=columns)
+    for each in (model, model.update(path)):
+        assert each._state.cache.targets.tolist() == [[0.5, 1251], [2, 3502], [4, 2753]]
+
+
 def test_an_export_reports_its_gap_from_a_predict_that_rounds_to_bfloat16(tmp_path, monkeypatch):
     onnxruntime = pytest.importorskip("onnxruntime")
     monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: True)

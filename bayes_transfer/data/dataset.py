@@ -418,7 +418,7 @@ def as_given(
         name, pictures, cells=cells, read_as=ReadAs(rows=len(rows), label=list(cells))
     )
 
-# %% ../../nbs/data/dataset.ipynb #7dfa313c
+# %% ../../nbs/data/dataset.ipynb #24fb9f0e
 def _picture(image: Any, name: str) -> Picture:
     """Wrap a path, a file object, bytes, an image or an array. `name` is for the nameless."""
     if isinstance(image, str | Path):
@@ -449,10 +449,8 @@ def from_embeddings(matrix: Any, labels: Any = None, raw: bool = False) -> Image
     rows = embeddings.as_rows(matrix)
     if labels is None:
         return ImageDataset(embeddings.NAME, rows)
-    if isinstance(labels, pd.DataFrame):
-        return (as_given if raw else labelled)(
-            embeddings.NAME, rows, labels.to_numpy(), labels.columns if raw else None
-        )
+    if isinstance(labels, pd.DataFrame) and not raw:
+        labels = labels.to_numpy()
     return (as_given if raw else labelled)(embeddings.NAME, rows, labels)
 
 

@@ -59,7 +59,7 @@ def _labelled(images: ImageDataset, blank: Sequence[bool]) -> ImageDataset:
     kept = images.subset(labelled_rows(images.name, images.names, blank))
     return replace(kept, read_as=images.read_as | {"unlabelled": int(sum(blank))})
 
-# %% ../../nbs/data/targets.ipynb #02a3f4ec
+# %% ../../nbs/data/targets.ipynb #33e47cb4
 def _written_with(texts: pd.Series, mark: str) -> pd.Series:
     """Flag the texts that are numbers if `mark` is the decimal mark."""
     point, other = map(re.escape, (mark, ".,".replace(mark, "")))
@@ -67,10 +67,16 @@ def _written_with(texts: pd.Series, mark: str) -> pd.Series:
     return texts.str.fullmatch(rf"[-+]?(?:{whole})(?:{point}\d*)?(?:[eE][-+]?\d+)?")
 
 
-def _decimal_marks(images: ImageDataset, texts: pd.Series, earlier: str | None) -> str:
-    """Find the decimal marks that the cells show: none, one or both. Refuse an ambiguous column."""
+def _shown(texts: pd.Series) -> str:
+    """Return the decimal marks that some cell leaves no doubt of: none, one or both."""
     point, comma = (_written_with(texts, mark) for mark in ".,")
-    shown = "." * bool((point & ~comma).any()) + "," * bool((comma & ~point).any())
+    return "." * bool((point & ~comma).any()) + "," * bool((comma & ~point).any())
+
+
+def _decimal_marks(images: ImageDataset, texts: pd.Series, beside: str, earlier: str | None) -> str:
+    """Find a column's decimal marks, or take those of the columns `beside` it. Refuse doubt."""
+    point, comma = (_written_with(texts, mark) for mark in ".,")
+    shown = _shown(texts) or beside
     doubtful = texts[point & comma & texts.str.contains("[.,]")]
     delimiter = (images.read_as or {}).get("delimiter")
     # In a workbook or a DataFrame, 1.125 may be a typed number beside text with decimal commas.
@@ -89,16 +95,23 @@ def _decimal_marks(images: ImageDataset, texts: pd.Series, earlier: str | None) 
     )
 
 
-def _parsed(images: ImageDataset, given: pd.Series, options: ReadOptions) -> tuple[Array, str]:
-    """Parse one column of numbers, and return them with the decimal marks that it shows."""
-    texts = (
+def _tidied(given: pd.Series) -> pd.Series:
+    """Drop per cent signs and the spaces between thousands, and make minus signs plain."""
+    return (
         given.str.normalize("NFKC")
         .str.replace("\u2212", "-")
         .str.removesuffix("%")
         .str.replace(r"(?<=\d)[ '’](?=\d{3}\b)", "", regex=True)
         .str.strip()
     )
-    marks = options.decimal or _decimal_marks(images, texts, options.remembered.get("decimal"))
+
+
+def _parsed(
+    images: ImageDataset, given: pd.Series, beside: str, options: ReadOptions
+) -> tuple[Array, str]:
+    """Parse one column of numbers, and return them with the decimal marks that it shows."""
+    texts, earlier = _tidied(given), options.remembered.get("decimal")
+    marks = options.decimal or _decimal_marks(images, texts, beside, earlier)
     if len(marks) == 1:
         fits = _written_with(texts, marks)
         texts = texts.str.replace(".,".replace(marks, ""), "", regex=False).where(fits, "")
@@ -128,7 +141,8 @@ def with_numbers(images: ImageDataset, options: ReadOptions = AUTO) -> ImageData
     blank = _texts(images).map(lambda text: is_blank(text) or folded(text) in MISSING_MARKS)
     images = _labelled(images, blank.all(axis=1).tolist())
     cells = _texts(images)
-    columns, marks = zip(*(_parsed(images, cells[h], options) for h in cells), strict=True)
+    beside = _shown(_tidied(pd.concat([cells[h] for h in cells])))
+    columns, marks = zip(*(_parsed(images, cells[h], beside, options) for h in cells), strict=True)
     if len(shown := set("".join(marks))) == 1:
         images = replace(
             images, read_as=images.read_as and images.read_as | {"decimal": shown.pop()}

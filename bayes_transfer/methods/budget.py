@@ -24,7 +24,7 @@ from ..utils.files import digest
 from ..utils.progress import Stopwatch
 from ..utils.splits import Indices
 
-# %% ../../nbs/methods/budget.ipynb #2779d542
+# %% ../../nbs/methods/budget.ipynb #4b2db21a
 SECONDS_AN_IMAGE, LEAST_SECONDS = 0.5, 480  # the budget when none is given
 # Operations a second: measured for a thread without bfloat16, and cautious guesses for the rest.
 THREAD, ACCELERATOR = 45e9, {"cuda": 5e12, "mps": 1e12}
@@ -68,9 +68,12 @@ class TimeBudget:
         noted = self._runs.recall(piece) or self._runs.note(piece, {"value": measure()})
         return float(noted["value"])
 
-    def charge(self, step: str, predicted: float = 0.0) -> float:
-        """Count a finished step against the budget, and return the seconds that it took."""
-        lap, self._excused = max(self._watch.lap() - self._excused, 0), 0.0
+    def charge(self, step: str, predicted: float = 0.0, least: float = 0.0) -> float:
+        """Count a finished step against the budget, and return the seconds that it took.
+
+        A step that was interrupted and resumed gives its whole time as `least`.
+        """
+        lap, self._excused = max(self._watch.lap() - self._excused, least), 0.0
         seconds = self.measured(step, lambda: lap, predicted)
         self.spent += seconds
         return seconds

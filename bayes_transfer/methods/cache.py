@@ -34,7 +34,7 @@ from ..uncertainty import Array
 from ..utils.progress import track
 from ..utils.splits import Indices, Split, Splitter
 
-# %% ../../nbs/methods/cache.ipynb #9f09cddb
+# %% ../../nbs/methods/cache.ipynb #22256c63
 ClassProbs = dict[str, float]  # some classes' probabilities
 NOTABLE = 0.1  # with this share of images in clusters, folds that ignore them are scored too
 
@@ -70,6 +70,7 @@ class FeatureCache:
     fine_tuned: Mapping[str, ClassProbs] = field(default_factory=dict)
     clusters: Indices | None = None  # similar images share a number
     tag_counts: Indices | None = None  # how many tags there were when each image was labelled
+    mask_digests: Indices | None = None  # they show an update which masks have changed
     folder: str = ""  # the working folder that relative `names` start from
 
     @classmethod
@@ -163,9 +164,13 @@ class FeatureCache:
         Calibration needs enough of them. Named groups and copies are kept together in either case.
         """
         barred, own = ~self.seen.used_for(Use.HEAD), self.new_to_prior
+        tuned_on = np.array([key in self.fine_tuned for key in self.seen.ids], bool)
 
         def keeping(groups: Indices) -> list[Split]:
+            # A later image of a group that the backbone has seen leaves with it, but is not scored.
+            flattering = ~tuned_on & np.isin(groups, groups[tuned_on])
             splits = splitter.splits(strata, groups, self.seen.ids, barred)
+            splits = [Split(train, val[~flattering[val]]) for train, val in splits]
             return [each for each in splits if len(each.val) and np.isin(each.train, own).any()]
 
         plain, clustered = keeping(self.known_groups), keeping(self.groups)
@@ -188,6 +193,7 @@ class FeatureCache:
             copies=self.copies[rows],
             clusters=None,
             tag_counts=None if self.tag_counts is None else self.tag_counts[rows],
+            mask_digests=None if self.mask_digests is None else self.mask_digests[rows],
         )
 
     def __add__(self, other: Self) -> Self:
@@ -195,6 +201,11 @@ class FeatureCache:
         copies = np.r_[self.copies, other.copies + self.copies.max(initial=0) + 1]
         if counts is not None:
             counts = np.r_[counts, np.full(len(other), other.targets.shape[1])]
+        masks = self.mask_digests
+        if other.mask_digests is not None:
+            masks = np.r_[
+                np.zeros(len(self), np.int64) if masks is None else masks, other.mask_digests
+            ]
         return replace(
             self,
             features={
@@ -207,9 +218,10 @@ class FeatureCache:
             copies=merged(copies, copy_groups(seen.fingerprints)),
             clusters=None,
             tag_counts=counts,
+            mask_digests=masks,
         )
 
-# %% ../../nbs/methods/cache.ipynb #dc050e07
+# %% ../../nbs/methods/cache.ipynb #d99a4f74
 _LISTS = {
     "names": "names",
     "views": "augmentations",
@@ -222,6 +234,7 @@ _ARRAYS = {
     "families": "copies",
     "clusters": "clusters",
     "tag_counts": "tag_counts",
+    "mask_digests": "mask_digests",
 }
 
 
@@ -252,7 +265,7 @@ def cache_from_contents(
     prior = restored(under("prior/"), facts["prior"], path) if "prior" in facts else None
     return FeatureCache(under("block/"), seen=seen, prior=prior, **parts)
 
-# %% ../../nbs/methods/cache.ipynb #1c6d8558
+# %% ../../nbs/methods/cache.ipynb #3371a934
 AT_ONCE = 2500  # images
 
 
@@ -276,4 +289,8 @@ def label_probabilities(cache: FeatureCache, classes: Sequence[str]) -> list[Cla
         probs = leave_one_out_probs(x, labels, len(classes), cache.copies[rows]).numpy()
         for row, label, each in zip(rows, labels, probs, strict=True):
             found[row] = {classes[i]: float(each[i]) for i in (*np.argsort(-each)[:5], label)}
-    return [cache.fine_tuned.get(key, found[row]) for row, key in enumerate(cache.seen.ids)]
+    known = set(classes)
+    for row, key in enumerate(cache.seen.ids):
+        if classes[cache.targets[row]] in (earlier := cache.fine_tuned.get(key, {})):
+            found[row] = {name: each for name, each in earlier.items() if name in known}
+    return [found[row] for row in range(len(cache))]

@@ -53,7 +53,7 @@ def is_worth_keeping(gain: float, error: float, groups: float) -> bool:
     """
     return gain > max((0.5 if groups >= MANY_GROUPS else 1) * error, MATERIAL)
 
-# %% ../../nbs/methods/default.ipynb #8094a0fa
+# %% ../../nbs/methods/default.ipynb #0f0eb434
 @dataclass(frozen=True)
 class Default:
     """The default method: a Bayesian head, on a fine-tuned backbone if that pays.
@@ -78,6 +78,7 @@ class Default:
             verdict = f"not tried: it needs time_budget={budget.needed_for(least):.0f} or so"
             return FineTuned(frozen, Chosen(sampling=verdict))
         tunable = selection.tunable(frozen, split)
+        seconds = budget.left if budget.given else seconds  # its checks took some of that
         try:
             return self.fine_tune.fine_tuned(
                 problem, tunable, frozen, seconds, None, is_worth_keeping

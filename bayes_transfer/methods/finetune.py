@@ -52,7 +52,7 @@ def fine_tuning_split(heads: HeadFit) -> Split | None:
     enough = FEWEST_TO_CALIBRATE <= len(held) <= len(rows) / 2
     return Split(rows[~np.isin(rows, held)], held) if enough else None
 
-# %% ../../nbs/methods/finetune.ipynb #e271a38e
+# %% ../../nbs/methods/finetune.ipynb #9c754355
 FIRST_EPOCHS, MOST_EPOCHS = 2, 16  # before the last stage
 WITH_A_BUDGET = 6  # times as many are allowed under a `time_budget`
 VARIANCE = 1e-2  # of a given Gaussian prior, on average
@@ -87,6 +87,10 @@ def _refitted(stages: Stages, earlier: HeadFit | None = None) -> HeadFit:
     return heads
 
 
+def _kept(stages: Stages) -> Chosen:
+    return Chosen(sampling="kept", optimizer=stages.optimizer_name, steps=stages.steps)
+
+
 def _gain(tunable: Tunable, frozen: HeadFit, tuned: HeadFit) -> dict[str, float]:
     """Return the fall in held-out NLL, its standard error, and the number of held-out groups."""
     groups = frozen.cache.groups[tunable.split.val]
@@ -95,7 +99,7 @@ def _gain(tunable: Tunable, frozen: HeadFit, tuned: HeadFit) -> dict[str, float]
     log.info(f"  With the head fitted again, the NLL is {change} than on the frozen backbone")
     return {"gain": gain, "error": min(error, 1e9), "groups": len(np.unique(groups))}
 
-# %% ../../nbs/methods/finetune.ipynb #4213ed51
+# %% ../../nbs/methods/finetune.ipynb #7b51603b
 @dataclass(frozen=True)
 class FineTune:
     """Fine-tune the backbone, and then fit and calibrate a Bayesian head on its new features.
@@ -161,13 +165,11 @@ class FineTune:
             prior.rescale(scale) if scale else prior,
             problem.budget.spent + (least_seconds(tunable, asked) if asked else seconds),
         )
-        chosen = Chosen(optimizer=getattr(self.optimizer, "__name__", "AdamW"), sampling="kept")
-        if scale:
-            chosen["scale"] = scale
+        chosen = Chosen(scale=scale) if scale else Chosen()
         log.info(f"Fine-tuning the backbone, with {len(split.val):,} images held out to judge it")
         if not len(split.val):
             stages.last(asked or _unjudged_steps(stages))
-            return FineTuned(_refitted(stages), chosen | Chosen(steps=stages.steps))
+            return FineTuned(_refitted(stages), chosen | _kept(stages))
         if asked:
             stages.run(split.train, max(round((1 - LAST_SHARE) * asked), 2))
         else:
@@ -185,7 +187,7 @@ class FineTune:
         stages.last(
             max(asked - stages.steps if asked else min(usual, stages.affordable(1)), usual // 3, 2)
         )
-        return FineTuned(_refitted(stages, held_out), chosen | Chosen(steps=stages.steps))
+        return FineTuned(_refitted(stages, held_out), chosen | _kept(stages))
 
     def fit(self, problem: Problem, prior: Prior | HeadPrior | None = None) -> Posterior:
         """Select a backbone, fine-tune it under the prior, fit the head, and calibrate it."""
@@ -215,6 +217,8 @@ def recorded(
     selection: Selection, frozen: HeadFit, tuned: FineTuned, method: str, prior: Any = None
 ) -> Posterior:
     """Return the posterior of a fit that may have been fine-tuned, with its record."""
+    if frozen.uses_prior and not tuned.heads.uses_prior:
+        log.info("  The prior started the fine-tuning, and the final head does better without it")
     chosen, details = tuned.chosen, {"prior": prior} if prior else {}
     if tuned.heads is frozen and selection.chosen.get("sampling") == "inherited":
         chosen = chosen | Chosen(sampling="inherited")

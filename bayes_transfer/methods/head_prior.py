@@ -76,7 +76,7 @@ class HeadPrior:
         precisions = laplace.precision + laplace.curvature.mean() * laplace.rows.square().sum(1)
         return describe.as_html(repr(self), self._tensors.values(), precisions, "precision")
 
-# %% ../../nbs/methods/head_prior.ipynb #a2b1c6d5
+# %% ../../nbs/methods/head_prior.ipynb #dff50e22
 MOST_BYTES = 3 * 10**6
 
 
@@ -101,7 +101,8 @@ def head_prior(
     `tensors` and `info` say how the features are made. The backbone's BatchNorm statistics are
     stored too, and so are its weights if it was fine-tuned.
     """
-    mean = laplace.mean.half() if len(classes) > 1 else laplace.mean  # a number may have any size
+    of_numbers = info["task"] == "regression"  # which may have any size
+    mean = laplace.mean if of_numbers else laplace.mean.half()
     rows = laplace.rows[: MOST_BYTES // (2 * laplace.rows.shape[1])].half()
     own = {"mean": mean, "rows": rows, "curvature": laplace.curvature, **tensors}
     own |= {f"buffer/{k}": v for k, v in backbone.module.named_buffers() if "running_" in k}

@@ -6,7 +6,7 @@
 __all__ = ['AN_IMAGE', 'IN_ALL', 'USUAL', 'IN_A_LARGE_SET', 'LEAST', 'MIRRORED', 'STEPS', 'SCALES', 'RIDGE', 'pixels_for',
            'Standardiser', 'pixel_cache', 'folds_for', 'steps_for', 'PixelCandidate', 'PixelHeadFit']
 
-# %% ../../nbs/methods/pixel_layer.ipynb #120ccb2a
+# %% ../../nbs/methods/pixel_layer.ipynb #d07899d1
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, reduce
@@ -32,7 +32,13 @@ from bayes_transfer.methods.pixel_head import (
     offset_for,
     train_head,
 )
-from .pixel_samples import PixelSample, in_half, sample_images, stacked
+from bayes_transfer.methods.pixel_samples import (
+    PixelSample,
+    in_half,
+    mask_digests,
+    sample_images,
+    stacked,
+)
 from .posterior import Posterior
 from .reading import DataSplits
 from .records import Chosen, Estimate
@@ -42,7 +48,7 @@ from ..training.settings import Recipe
 from ..utils.progress import track
 from ..utils.splits import Indices, Splits
 
-# %% ../../nbs/methods/pixel_layer.ipynb #1c9df051
+# %% ../../nbs/methods/pixel_layer.ipynb #d42ae3ea
 # The pixels that are kept, each of which takes about 3 kB of a model's file.
 AN_IMAGE, IN_ALL = 3000, 60_000  # at most, for few images
 USUAL, IN_A_LARGE_SET, LEAST = 300, 150_000, 32
@@ -83,7 +89,8 @@ def pixel_cache(data: DataSplits, sample: PixelSample, standardiser: Standardise
     """Build the feature cache of some images with masks, from their sampled pixels."""
     pixels = torch.stack([standardiser(each) for each in sample.features])
     features = {"last": sample.last, "pixels": pixels, "weights": in_half(sample.weights)}
-    return replace(FeatureCache.of(data, features, []), targets=sample.labels.numpy())
+    cache = FeatureCache.of(data, features, [])
+    return replace(cache, targets=sample.labels.numpy(), mask_digests=mask_digests(data.images))
 
 # %% ../../nbs/methods/pixel_layer.ipynb #29ecc867
 STEPS = 300  # for a few images

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['WINDOW', 'WINDOWS', 'Mask', 'THICKNESS', 'DrawnPixels', 'draw', 'fine_image_size', 'PixelSample', 'in_half',
-           'sample_image', 'sample_images', 'stacked']
+           'sample_image', 'sample_images', 'mask_digests', 'stacked']
 
-# %% ../../nbs/methods/pixel_samples.ipynb #0df39bf6
+# %% ../../nbs/methods/pixel_samples.ipynb #528058f1
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
@@ -22,7 +22,9 @@ from ..data.dataset import ImageDataset
 from ..data.masks import IGNORED
 from ..networks.hardware import Hardware
 from ..networks.pixels import PixelExtractor
+from ..utils.files import digest
 from ..utils.random import generator
+from ..utils.splits import Indices
 
 # %% ../../nbs/methods/pixel_samples.ipynb #a31b000d
 WINDOW, WINDOWS = 256, 12  # a window's side in the fine network's pixels, and how many are drawn
@@ -87,7 +89,7 @@ def fine_image_size(masks: Iterable[Mask]) -> int:
     needed = THICKNESS * (outlines[areas > 0] / (2 * areas[areas > 0])).max(initial=0)
     return int(min(needed, np.median(sizes)))
 
-# %% ../../nbs/methods/pixel_samples.ipynb #80bc3f11
+# %% ../../nbs/methods/pixel_samples.ipynb #e783130e
 class PixelSample(NamedTuple):
     """The pixels that stand for one image, or with a first axis of images, for several."""
 
@@ -142,6 +144,16 @@ def sample_images(
     assert images.masks is not None
     for picture, mask, key in zip(images.pictures, images.masks, digests, strict=True):
         yield sample_image(extractor, picture.open(), mask.open(), count, flip, hardware, key)
+
+
+def mask_digests(images: ImageDataset) -> Indices:
+    """Return a number for each image's mask, which changes if the mask or its classes' names do."""
+    assert images.masks is not None
+    found = []
+    for mask in (each.open() for each in images.masks):
+        names = [images.classes[label] for label in np.flatnonzero(_counts(mask))]
+        found.append(int(digest(torch.tensor(mask), names)[:15], 16))
+    return np.array(found, np.int64)
 
 
 def stacked(rows: Iterable[PixelSample]) -> PixelSample:

@@ -24,7 +24,7 @@ from ..utils.files import Damaged, digest, read_tensors, write_tensors
 from ..utils.progress import begin_stage, log
 from ..utils.splits import Indices
 
-# %% ../../nbs/methods/stages.ipynb #09acd853
+# %% ../../nbs/methods/stages.ipynb #0a5a21a9
 GROWTH = 3
 LAST_SHARE, LAST_RATE = 0.3, 0.5  # the last stage's share of all the steps, and of the usual rate
 
@@ -40,6 +40,7 @@ class Stages:
     prior: Prior | None
     deadline: float  # the seconds of the budget that may be spent when all is done
     steps: int = 0  # taken so far
+    optimizer_name: str = ""
     net: Network = field(init=False)
 
     def __post_init__(self) -> None:
@@ -60,20 +61,22 @@ class Stages:
         file, seconds = runs.folder / f"{name}.safetensors", steps * self._step_seconds
         later = max(self.deadline - self.problem.budget.spent - seconds, 0)
         begin_stage("fine-tuning", seconds, steps, later, at_most=True)
+        checkpoint, stored = runs.checkpoint(name), True
         try:
             net.load_state_dict(read_tensors(file)[0])
         except (FileNotFoundError, Damaged):
-            checkpoint = runs.checkpoint(name)
+            stored = False
             with self.tunable.hardware.training(net):
                 optimise(
                     self.tunable, net, optimizer, steps, rows, self.prior, checkpoint, self.steps
                 )
-            if runs.lasts:
-                write_tensors(file, {k: v.clone() for k, v in net.state_dict().items()})
-                runs.discard(name)
-        self.steps += steps
-        spent = self.problem.budget.charge(f"{self.steps} steps of fine-tuning", seconds)
+        self.steps, self.optimizer_name = self.steps + steps, type(optimizer).__name__
+        step = f"{self.steps} steps of fine-tuning"
+        spent = self.problem.budget.charge(step, seconds, checkpoint.seconds)
         self._step_seconds = max(spent / steps, 1e-6)
+        if runs.lasts and not stored:
+            write_tensors(file, {k: v.clone() for k, v in net.state_dict().items()})
+            runs.discard(name)
 
     def _next_length(self, last: int, most: int) -> int:
         """Return the next stage's length. It takes all the room if no further stage would fit."""

@@ -33,7 +33,7 @@ from ..utils.files import digest
 from ..utils.progress import Stopwatch, log
 from ..utils.splits import Indices, Splitter
 
-# %% ../../nbs/models/update.ipynb #63f8e37b
+# %% ../../nbs/models/update.ipynb #f63a1fb9
 def _matched(
     state: ModelState,
     cache: FeatureCache,
@@ -82,9 +82,8 @@ def _taken_in(
     (known, new, replacing), read, data = _matched(state, cache, images, groups, skip_unreadable)
     if task.head.holds_whole_targets:
         cache = corrections.relabelled(cache, images, known)
-    else:  # a known image is read again, and takes its own place
-        log.info(f"  {len(known)} images are known, and get their new masks")
-        replacing |= {row: place for place, row in known.items()}
+    else:  # an image with a new mask is read again, and takes its own place
+        replacing |= corrections.with_new_masks(cache, images, known)
     cache = corrections.relocated(cache, images, known, groups)
     log.info(f"  {len(new)} images are new")
     rows = np.intersect1d(np.union1d(new, list(replacing)), read).astype(np.int64)
@@ -116,7 +115,7 @@ def _advice(cache: FeatureCache, unfamiliar: Array) -> list[str]:
     )
     return [advice] * bool(reasons)
 
-# %% ../../nbs/models/update.ipynb #6e5fd1ee
+# %% ../../nbs/models/update.ipynb #00cb21c4
 # What the record says of the backbone, which an update leaves as it is.
 _OF_THE_BACKBONE = "backbone image_size batchnorm screened sampling steps optimizer".split()
 _OF_THE_BACKBONE += ["temperature", "mean_variance", "fine_tuning_gain"]
@@ -132,7 +131,7 @@ def _record(
     record["chosen"] = kept | details.chosen
     record["data"] |= {"images": len(cache), "classes": len(classes)}
     record["data"]["fingerprint"] = digest(cache.seen.ids, torch.tensor(cache.targets), classes)
-    if not tuned:  # or any prior is the one that its backbone was fine-tuned under
+    if cache.prior or not tuned:  # or any prior is the one that its backbone was fine-tuned under
         record["prior"] = prior_record(details.prior)
     record |= {"updates": record.get("updates", 0) + 1, "versions": versions()}
     record.pop("key", None)  # no call of `fit` gives this model

@@ -122,7 +122,7 @@ def squeezed(columns: Array) -> Array:
     """Drop an array's second axis, which has the numbers, if there is only one."""
     return columns[:, 0] if columns.shape[1] == 1 else columns
 
-# %% ../../nbs/tasks/numbers.ipynb #ef0409ad
+# %% ../../nbs/tasks/numbers.ipynb #a2034961
 class Numbers(Task):
     """The regression task, with one or more numbers for each image."""
 
@@ -173,11 +173,9 @@ class Numbers(Task):
     def _in_order(self, images: ImageDataset, classes: Sequence[str]) -> ImageDataset:
         """Arrange several columns of numbers as a model has them. An array's are taken in order."""
         places = super().places(classes, images.classes)
-        if (
-            len(classes) == len(images.classes)
-            and "file" not in (images.read_as or {})
-            and max(places) < 0
-        ):
+        unnamed = any(all(map(is_generic, names)) for names in (classes, images.classes))
+        in_memory = "file" not in (images.read_as or {})
+        if len(classes) == len(images.classes) and in_memory and unnamed and max(places) < 0:
             places = list(range(len(classes)))
         if min(places) < 0:
             raise ValueError(
