@@ -191,7 +191,7 @@ def test_a_resumed_fit_counts_the_seconds_before_its_interruption(tmp_path, monk
             clock.now += 1
 
     def steps(out):
-        options = {"time_budget": 120, "checkpoint_every": 1, "out": tmp_path / out}
+        options = {"time_budget": 120, "checkpoint_every": 20, "out": tmp_path / out}
         method = bt.FineTune(optimizer=Slow)
         model = bt.fit(TRAIN, backbone=network(), method=method, **options, **SMALL, **ALONE)
         return model.record["chosen"]["steps"]

@@ -20,7 +20,7 @@ from benchmarks.retention.images import NETWORKS, TARGET_BATCH, decoded, loader,
 from benchmarks.retention.methods import Flat, body_of, source_prior
 
 CASES = (("blood", 5), ("blood", 10), ("beans", 10), ("pacs", 5))
-METHODS = ("plain", "l2sp", "kfac", "kfac, SGHMC")
+METHODS = ("plain", "MAP, marglik", "MAP", "SGHMC")
 NETWORK, STEPS = NETWORKS["resnet"], 60  # so few images are fitted well before that
 
 
@@ -55,17 +55,16 @@ def _scored(name: str, shots: int, seed: int, method: str) -> Iterator[records.R
         _on_photos() if name == "pacs" else (pretrained(NETWORK), source_prior(NETWORK, "kfac"))
     )
     net = net.for_classes(len(train.dataset) // shots)
-    others = {"plain": Flat(body_of(net)), "l2sp": bt.GaussianPrior(body_of(net), 1.0)}
-    prior, inference = others.get(method, prior), "sghmc" if "SGHMC" in method else "map"
+    scale: Any = "marglik" if "marglik" in method else usual_scale(prior, len(train.dataset))
+    if method == "plain":
+        prior, scale = Flat(body_of(net)), 1.0
     options: dict[str, Any] = {
         "epochs": STEPS / len(train),
         "seed": seed,
-        "inference": inference,
+        "inference": "sghmc" if method == "SGHMC" else "map",
         "samples": 6,
     }
-    posterior = bt.transfer(
-        net, train, prior, scale=1.0 if method == "plain" else "marglik", **options
-    )
+    posterior = bt.transfer(net, train, prior, scale=scale, **options)
     labels = np.concatenate([labels for _, labels in test])
     found = scores(posterior.predict(test).probs, labels)  # type: ignore[union-attr]
     yield {"error": found["error"], "nll": found["nll"], "scale": posterior.scale}
