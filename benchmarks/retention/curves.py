@@ -13,14 +13,24 @@ from benchmarks.retention.methods import METHODS, Case
 TARGETS = ("blood", "beans", "trash")
 # Plain fine-tuning and the frozen backbone are the ends of every curve, so these lie between.
 # LoRA on the ResNet diverges at a rate of 0.02.
-_SHARED = {"plain": (1, 0.3), "early": (10, 30), "lwf": (0.2, 2)}
+_SHARED: dict[str, Sequence[float]] = {"plain": (1, 0.3), "early": (10, 30), "lwf": (0.2, 2)}
 STRENGTHS: dict[str, dict[str, Sequence[float]]] = {
-    "resnet": {"kfac": (0.1, 1, 10), "laplace": (30, 1000), "lora": (2e-3, 6e-3)}
-    | {"l2sp": (0.1, 2), "swag": (0.1, 2)}
-    | _SHARED,
-    "vit": {"kfac": (10, 100, 1000), "laplace": (1000, 10000), "lora": (3e-4, 1.5e-3)}
-    | {"l2sp": (0.5, 10), "swag": (0.5, 10)}
-    | _SHARED,
+    "resnet": {
+        "kfac": (0.1, 1, 10),
+        "laplace": (30, 1000),
+        "lora": (2e-3, 6e-3),
+        "l2sp": (0.1, 2),
+        "swag": (0.1, 2),
+        **_SHARED,
+    },
+    "vit": {
+        "kfac": (10, 100, 1000),
+        "laplace": (1000, 10000),
+        "lora": (3e-4, 1.5e-3),
+        "l2sp": (0.5, 10),
+        "swag": (0.5, 10),
+        **_SHARED,
+    },
 }
 LONGER = 3  # times the epochs, in the check that plain fine-tuning has converged
 
