@@ -22,7 +22,7 @@ from bayes_transfer.methods import pixel_layer
 from bayes_transfer.rescale import Diverged
 from benchmarks.common import flatten, synthetic_prior
 
-FIT: dict[str, Any] = {"image_size": 32, "steps": 6, "batch_size": 4}
+FIT: dict[str, Any] = {"image_size": 32, "steps": 8, "batch_size": 4}
 LEARN: dict[str, Any] = {"image_size": 32, "batch_size": 4, "burn_in": 0, "cycles": 2}
 LEARN |= {"cycle_steps": 3, "head_steps": 2, "fisher_batches": 6}
 

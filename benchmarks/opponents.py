@@ -27,6 +27,7 @@ from bayes_transfer.uncertainty import Array
 from benchmarks.domains import Sample
 
 BACKBONE, SIZE = DEFAULT, 64
+TIMED_STEPS = 15
 Predict = Callable[[Tensor], Tensor]  # pixels to logits
 
 
@@ -79,18 +80,32 @@ class Opponents:
 
         BatchNorm's statistics are frozen, which these weights need.
         """
-        net, train, machine = self.probe(0), self.sample.train, hardware.choose()
+        net = self.probe(0)
         del self._probe  # this run changes it
+        self._train(net, rate, self.steps)
+        return net
+
+    def _train(self, net: nn.Module, rate: float, steps: int) -> None:
+        train = self.sample.train
         crops = Crops(len(train), SIZE, 0.6, flip=True)
         batches = Batches(train, crops, self.batch_size, (self.seed,))
         optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=0.01, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, self.steps, pct_start=0.1)
-        for pixels, labels in batches.load(range(self.steps), machine.device):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.1)
+        for pixels, labels in batches.load(range(steps), hardware.choose().device):
             optimizer.zero_grad()
             F.cross_entropy(net(pixels), labels).backward()
             optimizer.step()
             schedule.step()
-        return net
+
+    def step_seconds(self) -> float:
+        """Time a step of `fine_tuning`, after a run that warms up and decodes the images."""
+        backbone = open_backbone(BACKBONE)
+        head = nn.Linear(backbone.width(SIZE), len(self.sample.train.classes))
+        hardware.choose().place(net := backbone.network(head).eval())
+        self._train(net, 1e-4, max(len(self.sample.train) // self.batch_size, 3))
+        start = time.process_time()
+        self._train(net, 1e-4, TIMED_STEPS)
+        return (time.process_time() - start) / TIMED_STEPS
 
     def fastai(self, rate: float) -> Predict:
         """`vision_learner` and `fine_tune` as its manual has them, but for frozen BatchNorm."""

@@ -69,10 +69,14 @@ def _opponent(run: Run) -> dict[str, Any]:
 
 
 def _default(run: Run) -> dict[str, Any]:
-    train, _, test = sample(run.name, run.each, run.seed)
+    """The opponent's step is timed beside it, since their records may be from other machines."""
+    images = sample(run.name, run.each, run.seed)
     method, start = "head" if run.method == "frozen" else None, time.process_time()
-    model = bt.fit(train, method=method, seed=run.seed, **PINNED)
-    return tested(model, test, time.process_time() - start)
+    model = bt.fit(images.train, method=method, seed=run.seed, **PINNED)
+    found = tested(model, images.test, time.process_time() - start)
+    if run.method == "default":
+        found["opponent_step_seconds"] = Opponents(images, run.seed).step_seconds()
+    return found
 
 
 def main(only: list[str]) -> None:

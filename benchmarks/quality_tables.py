@@ -50,6 +50,8 @@ def against_the_best(frame: pd.DataFrame) -> pd.DataFrame:
             best = scores[scores[list(OPPONENTS)].mean().idxmin()]
             row[metric] = form.format((gaps := scores["default"] - best).mean(), gaps.sem())
         row["NLL lower by"] = f"{-gaps.mean() / best.mean():.0%}"
+        steps = runs_[runs_.method == "fine_tuning"].steps.mean()
+        row["time"] = f"{ours.seconds.mean() / (steps * ours.opponent_step_seconds.mean()):.0%}"
         row["fine-tuned"] = f"{sum('steps' in each for each in ours.chosen)} of {len(ours)}"
         checks = {"ECE": "ece", "if perfect": "ece_if_calibrated", "90% sets": "coverage_90"}
         rows.append(row | {name: f"{ours[key].mean():.3f}" for name, key in checks.items()})

@@ -266,7 +266,7 @@ def test_a_table_of_several_numbers_from_fit_to_export(tmp_path):
     assert highest[0] > 20 and highest[1] == pytest.approx(0.1)
     assert "Intervals for shade" in model.report(None, tmp_path / "report.html").read_text()
     assert model.export(tmp_path / "model.onnx")["gap"] < 0.02
-    handed_on = bt.fit(two_numbers(15, 2), task="regression", prior=model, backbone=net)
+    handed_on = bt.fit(two_numbers(15, 2), task="regression", prior=model)
     assert handed_on.record["chosen"]["head"] == "prior"
     frame[["file", "dots"]].to_csv(more, index=False)
     with pytest.raises(ValueError, match="a column for each"):
