@@ -16,7 +16,7 @@ TARGETS = ("blood", "beans", "trash")
 _SHARED: dict[str, Sequence[float]] = {"plain": (1, 0.3), "early": (10, 30), "lwf": (0.2, 2)}
 STRENGTHS: dict[str, dict[str, Sequence[float]]] = {
     "resnet": {
-        "kfac": (0.1, 1, 10),
+        "kfac": (0.1, 1, 10, 100),
         "laplace": (30, 1000),
         "lora": (2e-3, 6e-3),
         "l2sp": (0.1, 2),
