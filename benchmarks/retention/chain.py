@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 import bayes_transfer as bt
 from bayes_transfer.bayes.updates import usual_scale
 from benchmarks.retention import records
-from benchmarks.retention.curves import TARGETS
+from benchmarks.retention.curves import TARGETS, TYPICAL
 from benchmarks.retention.images import (
     EPOCHS,
     NETWORKS,
@@ -26,18 +26,23 @@ from benchmarks.retention.images import (
 )
 from benchmarks.retention.methods import Case, Flat, body_of, source_prior
 
+METHODS = ("kfac", "kfac, stronger", "together", "plain")
 Trained = tuple[nn.Module, list[nn.Module]]  # the last body, and each task's head
 
 
-def _in_turn(cases: Sequence[Case], prior: Any) -> Trained:
-    """Each prior is used at the usual scale, where the last task weighs as much as the new one."""
+def _in_turn(cases: Sequence[Case], prior: Any, weight: float) -> Trained:
+    """At a `weight` of 1, the usual scale, the last task weighs as much as the new one."""
     net, heads = cases[0].start(), []
     for case in cases:
         net = net.for_classes(case.target.classes)
         given = prior or Flat(body_of(net))
         options: dict[str, Any] = {"lr": case.network.lr, "epochs": EPOCHS, "seed": case.seed}
         posterior = bt.transfer(
-            net, case.target.train, given, scale=usual_scale(given, case.examples), **options
+            net,
+            case.target.train,
+            given,
+            scale=usual_scale(given, case.examples) / weight,
+            **options,
         )
         assert isinstance(posterior.module, Classifier)
         net, prior = posterior.module, prior and case is not cases[-1] and posterior.prior()
@@ -96,7 +101,8 @@ def _scored(network: str, seed: int, method: str) -> Iterator[records.Row]:
     if method == "together":
         body, heads = _together(cases)
     else:
-        body, heads = _in_turn(cases, None if method == "plain" else source_prior(spec, method))
+        prior = None if method == "plain" else source_prior(spec, "kfac")
+        body, heads = _in_turn(cases, prior, TYPICAL[network] if method == "kfac, stronger" else 1)
     nets = [Classifier(copy.deepcopy(body), head) for head in heads]
     errors = {
         name: target_scores(net, case.target)["error"]
@@ -106,6 +112,6 @@ def _scored(network: str, seed: int, method: str) -> Iterator[records.Row]:
 
 
 def run(out: Path, networks: Sequence[str], seeds: Sequence[int]) -> None:
-    for seed, network, method in product(seeds, networks, ("kfac", "together", "plain")):
+    for seed, network, method in product(seeds, networks, METHODS):
         named = {"network": network, "seed": seed, "method": method}
         records.once(out / "chain.jsonl", named, partial(_scored, network, seed, method))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bayes_transfer.networks import hardware
 from benchmarks.retention import records
-from benchmarks.retention.images import NETWORKS, Target, source_scores, target_scores
+from benchmarks.retention.images import EPOCHS, NETWORKS, Target, source_scores, target_scores
 from benchmarks.retention.methods import METHODS, Case
 
 TARGETS = ("blood", "beans", "trash")
@@ -32,14 +32,16 @@ STRENGTHS: dict[str, dict[str, Sequence[float]]] = {
         **_SHARED,
     },
 }
-LONGER = 3  # times the epochs, in the check that plain fine-tuning has converged
+LONGER = 3  # times the epochs, in the check of convergence
+# The Kronecker prior's strength nearest the geometric mean of those that validation images chose.
+TYPICAL = {"resnet": 10, "vit": 100}
 
 
 def _scored(
-    network: str, target: str, seed: int, method: str, strength: float
+    network: str, target: str, seed: int, method: str, strength: float, epochs: int = EPOCHS
 ) -> Iterator[records.Row]:
     spec = NETWORKS[network]
-    case = Case(spec, Target.named(target, spec.size, seed), seed)
+    case = Case(spec, Target.named(target, spec.size, seed), seed, epochs)
     for name, value, net in METHODS[method](case, strength):
         scores = target_scores(net, case.target) | source_scores(net, spec)
         if name != "kfac":  # only its scale is chosen on the validation images
@@ -65,7 +67,9 @@ def run(
 
 
 def run_longer(out: Path, networks: Sequence[str], targets: Sequence[str]) -> None:
-    """Plain fine-tuning for several times as long, with the first seed."""
+    """Plain fine-tuning and the prior for several times as long, with the first seed."""
     for network, target in product(networks, targets):
-        scored = partial(_scored, network, target, 0, "longer", LONGER)
-        records.once(out / "longer.jsonl", {"network": network, "target": target}, scored)
+        named, scored = {"network": network, "target": target}, partial(_scored, network, target, 0)
+        records.once(out / "longer.jsonl", named, partial(scored, "longer", LONGER))
+        under_prior = partial(scored, "kfac", TYPICAL[network], LONGER * EPOCHS)
+        records.once(out / "longer.jsonl", named | {"trained": "kfac"}, under_prior)

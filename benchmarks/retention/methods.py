@@ -59,6 +59,7 @@ class Case:
     network: Network
     target: Target
     seed: int
+    epochs: int = EPOCHS
 
     @property
     def examples(self) -> int:
@@ -68,7 +69,7 @@ class Case:
         return pretrained(self.network).for_classes(self.target.classes)
 
     def train(self, net: nn.Module, prior: Any = None, scale: float = 1.0, **options: Any) -> Any:
-        options = {"lr": self.network.lr, "epochs": EPOCHS, "seed": self.seed} | options
+        options = {"lr": self.network.lr, "epochs": self.epochs, "seed": self.seed} | options
         return bt.transfer(
             net, self.target.train, prior or Flat(body_of(net)), scale=scale, **options
         ).module
@@ -112,7 +113,7 @@ def plain(case: Case, share: float) -> Found:
 
 
 def longer(case: Case, times: float) -> Found:
-    yield "longer", times, case.train(case.start(), epochs=times * EPOCHS)
+    yield "longer", times, case.train(case.start(), epochs=times * case.epochs)
 
 
 def early(case: Case, steps: float) -> Found:

@@ -95,15 +95,22 @@ def operating_points(folder: Path) -> pd.DataFrame:
 
 
 def convergence(folder: Path) -> pd.DataFrame:
-    """Plain fine-tuning at its usual length and when it runs for longer, with the same seed."""
-    runs = read(folder / "curves.jsonl").query("seed == 0 and method == 'plain' and strength == 1")
-    both = runs.merge(read(folder / "longer.jsonl"), on=["network", "target"])
-    table = pd.DataFrame({"network": both.network.map(NETWORKS), "target": both.target})
-    for measure, title, form in ("error", "error", "{:.1%}"), ("source_kl", "source KL", "{:.2f}"):
-        table[title], table[f"{title}, longer"] = (
-            both[f"{measure}_{side}"].map(form.format) for side in "xy"
-        )
-    return table.sort_values(["network", "target"])
+    """Plain fine-tuning and the prior, at the usual length → for longer, with the same seed."""
+    usual, rows = read(folder / "curves.jsonl").query("seed == 0"), []
+    usual = usual.set_index(["network", "target", "method", "strength"])
+    for (network, target), runs in read(folder / "longer.jsonl").groupby(["network", "target"]):
+        row = {"network": NETWORKS[network], "target": target}
+        for run in runs.itertuples():
+            name, key = (
+                ("prior", ("kfac", run.strength))
+                if run.method == "kfac"
+                else ("plain", ("plain", 1))
+            )
+            short = usual.loc[(network, target, *key)]
+            row[f"{name}: error"] = f"{short.error:.1%} → {run.error:.1%}"
+            row[f"{name}: source KL"] = f"{short.source_kl:.2f} → {run.source_kl:.2f}"
+        rows.append(row)
+    return pd.DataFrame(rows)
 
 
 def _averaged(runs: pd.DataFrame, by: list[str], forms: dict[str, str]) -> pd.DataFrame:
