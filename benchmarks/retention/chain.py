@@ -16,7 +16,6 @@ from bayes_transfer.bayes.updates import usual_scale
 from benchmarks.retention import records
 from benchmarks.retention.curves import TARGETS, TYPICAL
 from benchmarks.retention.images import (
-    EPOCHS,
     NETWORKS,
     TARGET_BATCH,
     Classifier,
@@ -36,7 +35,7 @@ def _in_turn(cases: Sequence[Case], prior: Any, weight: float) -> Trained:
     for case in cases:
         net = net.for_classes(case.target.classes)
         given = prior or Flat(body_of(net))
-        options: dict[str, Any] = {"lr": case.network.lr, "epochs": EPOCHS, "seed": case.seed}
+        options: dict[str, Any] = {"lr": case.network.lr, "epochs": case.epochs, "seed": case.seed}
         posterior = bt.transfer(
             net,
             case.target.train,
@@ -90,7 +89,7 @@ def _together(cases: Sequence[Case]) -> Trained:
     pooled, first = DataLoader(_Pooled(cases), TARGET_BATCH), cases[0]
     flat = Flat(dict(net.net.named_parameters("net")))
     trained: Any = bt.transfer(
-        net, pooled, flat, scale=1, epochs=EPOCHS, lr=first.network.lr, seed=first.seed
+        net, pooled, flat, scale=1, epochs=first.epochs, lr=first.network.lr, seed=first.seed
     ).module
     return trained.net.body, list(trained.heads)
 
