@@ -96,7 +96,7 @@ def test_it_is_tried_only_with_images_and_time_enough(monkeypatch):
     assert verdict(MORE, None) == "not tried: too few images"
     assert verdict(TRAIN, np.arange(300) // 10) == "not tried: too few groups or clusters"
     assert not verdict(TRAIN).startswith("not tried")
-    monkeypatch.setattr(default, "SECONDS_AN_IMAGE", 0)
+    monkeypatch.setattr(default, "TRIAL_SECONDS", 0)
     assert verdict(TRAIN).startswith("not tried: it needs time_budget=")
 
 
@@ -124,8 +124,8 @@ def test_it_stops_early_if_nothing_is_gained_and_goes_on_if_something_is(monkeyp
     bt.fit(
         TRAIN, backbone=network(), method=default.Default(bt.FineTune(lr=0.01)), **SMALL, **ALONE
     )
-    first, second, _ = lengths
-    assert second > 3 * first
+    first, second, third, _ = lengths
+    assert second == 3 * first and third > 2 * second
     lengths.clear()
     idle = default.Default(bt.FineTune(optimizer=lambda groups, lr: Idle(groups, lr=lr)))
     model = bt.fit(TRAIN, backbone=network(), method=idle, **SMALL, **ALONE)

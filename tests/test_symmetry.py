@@ -55,6 +55,23 @@ def test_flips_and_turns_that_keep_the_truth_stay():
     assert used(fit((images, labels), augment="flip,rotate")) == ["flip", "rotate"]
 
 
+def tinted(count, seed, tints):
+    """Wedges that all point right, whose class is a faint tint of their middle rows."""
+    images, labels = wedges(count, seed, ["right"])[0].astype(int), np.arange(count) % tints
+    images[np.arange(count), 12:20, :, labels] += 14
+    return pixels(images), labels
+
+
+def test_a_flip_stays_where_the_objects_only_happen_to_face_one_way():
+    assert used(fit(tinted(150, 0, 3), augment="flip")) == ["flip"]
+
+
+def test_one_mirrored_pair_among_many_classes_rules_the_flip_out():
+    (images, labels), (arrows, ways) = tinted(150, 0, 3), wedges(30, 1, ["left", "right"])
+    both = np.concatenate([images, arrows]), [*map(str, labels), *ways]
+    assert used(fit(both, augment="flip")) == []
+
+
 def lungs(root, classes, seed):
     rng = np.random.default_rng(seed)
     for i in range(5):

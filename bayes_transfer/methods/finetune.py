@@ -52,8 +52,8 @@ def fine_tuning_split(heads: HeadFit) -> Split | None:
     enough = FEWEST_TO_CALIBRATE <= len(held) <= len(rows) / 2
     return Split(rows[~np.isin(rows, held)], held) if enough else None
 
-# %% ../../nbs/methods/finetune.ipynb #9c754355
-FIRST_EPOCHS, MOST_EPOCHS = 2, 16  # before the last stage
+# %% ../../nbs/methods/finetune.ipynb #6bee0527
+FIRST_EPOCHS, MOST_EPOCHS = 2, 18  # before the last stage
 WITH_A_BUDGET = 6  # times as many are allowed under a `time_budget`
 VARIANCE = 1e-2  # of a given Gaussian prior, on average
 
@@ -99,7 +99,7 @@ def _gain(tunable: Tunable, frozen: HeadFit, tuned: HeadFit) -> dict[str, float]
     log.info(f"  With the head fitted again, the NLL is {change} than on the frozen backbone")
     return {"gain": gain, "error": min(error, 1e9), "groups": len(np.unique(groups))}
 
-# %% ../../nbs/methods/finetune.ipynb #7b51603b
+# %% ../../nbs/methods/finetune.ipynb #0ee09838
 @dataclass(frozen=True)
 class FineTune:
     """Fine-tune the backbone, and then fit and calibrate a Bayesian head on its new features.
@@ -173,7 +173,7 @@ class FineTune:
         if asked:
             stages.run(split.train, max(round((1 - LAST_SHARE) * asked), 2))
         else:
-            most = max(MOST_EPOCHS * tunable.epoch, 10 * tunable.fewest_steps)
+            most = max(MOST_EPOCHS * tunable.epoch, 12 * tunable.fewest_steps)
             most *= WITH_A_BUDGET if problem.budget.given else 1
             patient = problem.budget.given or not worth_keeping
             if not stages.while_it_pays(first_steps(tunable), most, patient) and worth_keeping:

@@ -33,31 +33,46 @@ from ..utils.progress import log
 from ..utils.random import generator
 from ..utils.splits import Indices, Split, Splits
 
-# %% ../../nbs/methods/symmetry.ipynb #a997a837
+# %% ../../nbs/methods/symmetry.ipynb #42da42c5
 RIDGE, TOLERANCE = 0.3, 0.05
 CHANGES = {"flip": [(True, 0)], "rotate": [(False, 1), (False, 2)]}  # mirrored, and quarter turns
 
 
-def changes_labels(plain: Tensor, changed: Tensor, targets: Tensor, splits: Splits) -> bool:
-    """Return whether a flip or rotation makes held-out images harder for ridge regression.
-
-    `plain` and `changed` are the features before and after it. Each tensor is images × points ×
-    columns, with one point for a whole image. Only the rows of `changed` that `splits` hold out are
-    read. With fewer than two held-out images, the answer is True.
-    """
+def _errors(fitted_to: Tensor, others: Sequence[Tensor], targets: Tensor, splits: Splits) -> Tensor:
+    """Return ridge regression's squared errors on `others`: others × held-out images × targets."""
     errors = []
     for train, val in splits:
-        x, y = plain[train].flatten(0, 1), targets[train].flatten(0, 1)
+        x, y = fitted_to[train].flatten(0, 1), targets[train].flatten(0, 1)
         centre, unit, mean = x.mean(0), total_std(x), y.mean(0)
         x = (x - centre) / unit
         weights = x.T @ torch.linalg.solve(x @ x.T + RIDGE * torch.eye(len(x)), y - mean)
-        said = (torch.stack([plain[val], changed[val]]) - centre) / unit @ weights + mean
-        errors.append((said - targets[val]).square().sum(3).mean(2))
-    if not errors or len((both := torch.cat(errors, 1)).T) < 2:
+        said = (torch.stack([each[val] for each in others]) - centre) / unit @ weights + mean
+        errors.append((said - targets[val]).square().mean(2))
+    return torch.cat(errors, 1)
+
+
+def _standard_errors(values: Tensor) -> Tensor:
+    """Return how many standard errors above zero the mean of the first axis is."""
+    return values.mean(0) / values.std(0).clamp_min(1e-12) * len(values) ** 0.5
+
+
+def changes_labels(
+    plain: Tensor, changed: Tensor, targets: Tensor, splits: Splits, margin: float = 0
+) -> bool:
+    """Return whether held-out images fail to show that a flip or rotation preserves the labels.
+
+    `plain` and `changed` are the features before and after it. Each tensor is images × points ×
+    columns, with one point for a whole image. Averaging must help by `margin` standard errors.
+    """
+    if sum(len(val) for _, val in splits) < 2:
         return True
-    rises, floor = both[1] - both[0], 0.1 * float(targets.flatten(0, 1).var(0).sum())
-    error = float(rises.std()) / len(rises) ** 0.5
-    return float(rises.mean()) > max(error, TOLERANCE * (float(both[0].mean()) + floor))
+    before, after = _errors(plain, [plain, changed], targets, splits)
+    rises, floor = (after - before).sum(1), 0.1 * targets.flatten(0, 1).var(0).sum()
+    if _standard_errors(rises) <= 1 or rises.mean() <= TOLERANCE * (before.sum(1).mean() + floor):
+        return False
+    mean = (plain + changed) / 2
+    rises = _errors(mean, [mean], targets, splits)[0] - before
+    return bool(_standard_errors(rises.sum(1)) >= -margin or _standard_errors(rises).max() >= 2)
 
 
 def label_preserving(
@@ -76,8 +91,8 @@ def label_preserving(
             )
     return recipe
 
-# %% ../../nbs/methods/symmetry.ipynb #8614fb2d
-HELD_OUT = 200
+# %% ../../nbs/methods/symmetry.ipynb #a3873e43
+HELD_OUT = 300
 
 
 def image_test(
@@ -94,12 +109,11 @@ def image_test(
         if not splits:
             return True
         groups = features.using([first]).read(rows)
-        held, scaling = np.unique(np.concatenate([val for _, val in splits])), Scaling.even(groups)
-        plain = scaling(groups)
-        changed, other = plain.clone(), first._replace(mirrored=mirrored, turns=turns)
-        changed[held] = scaling(features.using([other]).read(rows[held]))
+        other, scaling = first._replace(mirrored=mirrored, turns=turns), Scaling.even(groups)
         targets = likelihood.regression_targets(torch.from_numpy(features.images.targets[rows]))
-        return changes_labels(plain[:, None], changed[:, None], targets[:, None], splits)
+        plain, changed = scaling(groups), scaling(features.using([other]).read(rows))
+        parts = plain[:, None], changed[:, None], targets[:, None]
+        return changes_labels(*parts, splits, margin=1 if turns else 0)
 
     return harms
 
