@@ -8,7 +8,7 @@ PRESET ?= small
 
 .PHONY: install lab lock demo paper test test-lowest lint export check-export notebooks docs \
 	tables check-gpu bench bench-quality bench-default bench-budget bench-next bench-tasks \
-	bench-export bench-groups bench-against bench-labelling bench-embeddings
+	bench-export bench-groups bench-against bench-labelling bench-embeddings bench-recipes
 
 install: .venv/notebooks.stamp
 
@@ -83,7 +83,10 @@ check-gpu:
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks.speed $(ONLY)
 
-bench-quality: .venv/bench.stamp
+bench-recipes: .venv/bench.stamp
+	$(BIN)/python -m benchmarks.usual_recipes $(ONLY)
+
+bench-quality: install
 	$(BIN)/python -m benchmarks.quality $(ONLY)
 
 tables: install

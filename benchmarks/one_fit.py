@@ -25,6 +25,9 @@ def main(folder: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     probs = model.predict(files).probs
     times["seconds_a_prediction"] = (time.perf_counter() - start) / len(files)
     model.save(folder / "model")
+    start = time.perf_counter()
+    model.update(folder / "new")
+    times["update_seconds"] = time.perf_counter() - start
     truth = [model.classes.index(file.parent.name) for file in files]
     return scores(probs, truth) | times | {"chosen": model.record["chosen"]}
 

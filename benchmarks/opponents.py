@@ -1,4 +1,4 @@
-"""What an expert would do instead: a probe, a tuned fine-tune, and fastai's `fine_tune`.
+"""What an expert would do instead: a linear probe, and a tuned fine-tune.
 
 They get more than the default does: besides all its training images, up to 200 spare ones, on
 which their rates and lengths are searched and their softmax temperatures fitted.
@@ -7,24 +7,23 @@ which their rates and lengths are searched and their softmax temperatures fitted
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from bayes_transfer import uncertainty
 from bayes_transfer.bayes import probe
 from bayes_transfer.data.augment import Crops
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.data.loader import Batches, centre_batches
-from bayes_transfer.networks import batchnorm, hardware
+from bayes_transfer.networks import hardware
 from bayes_transfer.networks.backbones import DEFAULT, open_backbone
 from bayes_transfer.uncertainty import Array
 from benchmarks.domains import Sample
+from benchmarks.scoring import temperature_scaled
 
 BACKBONE, SIZE = DEFAULT, 64
 TIMED_STEPS = 15
@@ -107,57 +106,23 @@ class Opponents:
         self._train(net, 1e-4, TIMED_STEPS)
         return (time.process_time() - start) / TIMED_STEPS
 
-    def fastai(self, rate: float) -> Predict:
-        """`vision_learner` and `fine_tune` as its manual has them, but for frozen BatchNorm."""
-        from fastai.vision import all as fastai
-
-        class FrozenStatistics(fastai.Callback):  # type: ignore[misc]
-            order = 10
-
-            def before_train(self) -> None:
-                batchnorm.freeze(self.model[0])
-
-        train, size = self.sample.train, (SIZE, SIZE)
-        small = [p.open().resize(size, Image.Resampling.BICUBIC) for p in train.pictures]
-        fastai.set_seed(self.seed)
-        loaders = fastai.DataBlock(
-            (fastai.ImageBlock, fastai.CategoryBlock),
-            get_x=lambda row: np.asarray(small[row]),
-            get_y=lambda row: int(train.strata[row]),
-            splitter=fastai.IndexSplitter([]),
-            batch_tfms=fastai.aug_transforms(),
-        ).dataloaders(list(range(len(train))), bs=self.batch_size, num_workers=0)
-        learner = fastai.vision_learner(loaders, BACKBONE, cbs=FrozenStatistics())
-        hardware.choose().place(learner.model)
-        epochs = self.steps // len(loaders.train)
-        with learner.no_bar(), learner.no_logging():
-            learner.fine_tune(epochs - epochs // 5, rate, freeze_epochs=epochs // 5)
-        (normalise,) = (t for t in loaders.after_batch.fs if isinstance(t, fastai.Normalize))
-        net = learner.model.eval()
-        return lambda pixels: net((pixels / 255 - normalise.mean) / normalise.std)
-
     def run(self, method: str, rate: float) -> dict[str, Any]:
-        """Test scores, after temperature scaling. Only `spare_nll` may be used to choose."""
-        start, (_, spare, test) = time.process_time(), self.sample
-        held = self._probs(predict := getattr(self, method)(rate), spare)
-        softening = uncertainty.fit_temperature(held, spare.strata)
+        """Train by a method, and return its settings, seconds and scores."""
+        start, predict = time.process_time(), getattr(self, method)(rate)
         found = {"rate": rate, "length": self.length, "steps": self.steps}
         found["seconds"] = time.process_time() - start
-        found["spare_nll"] = uncertainty.nll(uncertainty.tempered(held, softening), spare.strata)
-        probs = uncertainty.tempered(self._probs(predict, test), softening)
-        return found | uncertainty.scores(probs, test.strata)
+        return found | temperature_scaled(partial(self._probs, predict), self.sample)
 
 
-FIRST_RATES = {"fine_tuning": 1e-3, "fastai": 9e-2}
-LENGTHS, TIE = (1, 2, 4), 0.05
-BasePredictions = dict[str, Any]
+FIRST_RATE, LENGTHS, TIE = 1e-3, (1, 2, 4), 0.05
+Scores = dict[str, Any]
 
 
-def _spare_nll(found: BasePredictions) -> float:
+def _spare_nll(found: Scores) -> float:
     return float(np.nan_to_num(found["spare_nll"], nan=np.inf))
 
 
-def search(first: float, run: Callable[[float], BasePredictions]) -> list[BasePredictions]:
+def search(first: float, run: Callable[[float], Scores]) -> list[Scores]:
     """Rates a factor of three apart, until the best lies inside. The best comes first."""
     tried = {0: run(first)}
     while True:
@@ -167,7 +132,7 @@ def search(first: float, run: Callable[[float], BasePredictions]) -> list[BasePr
         tried[untried[0]] = run(float(f"{first * 3.0 ** untried[0]:.3g}"))
 
 
-def longest_of_the_best(tried: list[BasePredictions]) -> BasePredictions:
+def longest_of_the_best(tried: list[Scores]) -> Scores:
     """The spare images are few, so a near tie goes to the run that is closer to convergence."""
     least = min(map(_spare_nll, tried))
     return max((f for f in tried if _spare_nll(f) <= (1 + TIE) * least), key=lambda f: f["length"])

@@ -1,4 +1,4 @@
-"""`make bench-tasks`: the default for masks, tags and numbers, with nothing pinned.
+"""`make bench-tasks`: the default on each task, with nothing pinned, as the labels grow in number.
 
 Each case runs in a fresh process, for its peak memory (which needs Linux), and leaves a record in
 outputs/tasks. Run it on an idle machine, with the weights downloaded already.
@@ -8,79 +8,112 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter, ScalarFormatter
 
 import bayes_transfer as bt
-from bayes_transfer.methods.records import versions
 from bayes_transfer.utils.checks import one_of
-from bayes_transfer.utils.files import data_root, write_text
+from bayes_transfer.utils.files import data_root
+from bayes_transfer.utils.plots import panels
+from benchmarks import linear_baseline
+from benchmarks.domains import record_once
 from benchmarks.memory import status
 
 FOLDER = Path("outputs/tasks")
-
-
-class Case(NamedTuple):
-    task: str
-    data: str  # below the data root, or a data set's name
-    n: int | None = None
-    time_budget: float | None = None
-    tested: int = 10**6  # evenly spaced test images
-
-
-CASES = {
-    "polyps": Case("segmentation", "domains/polyps", 20),
-    "cracks": Case("segmentation", "domains/cracks", 20),
-    "camvid": Case("segmentation", "camvid", 20, tested=47),
-    "voc": Case("segmentation", "voc"),
-    "camvid_all": Case("segmentation", "camvid", None, 60, tested=47),
-    "aerial_multilabel": Case("multilabel", "domains/aerial_multilabel", None, 60),
-    "leafcount": Case("regression", "domains/leafcount", None, 60),
-    "leafcount_unhurried": Case("regression", "domains/leafcount"),
+SCORES = {
+    "classification": ("error", "error"),
+    "segmentation": ("miou", "mIoU"),
+    "multilabel": ("map", "mean average precision"),
+    "regression": ("mae", "mean absolute error"),
+}
+SETS = {  # the task, and the numbers of training images, of which the last is all
+    "blood": ("classification", (40, 160, 800)),
+    "polyps": ("segmentation", (20, 80, 300)),
+    "camvid": ("segmentation", (20, 100, 468)),
+    "voc": ("segmentation", (23, 46)),
+    "cracks": ("segmentation", (20, 80)),
+    "aerial_multilabel": ("multilabel", (50, 150, 504)),
+    "leafcount": ("regression", (30, 90, 250)),
 }
 
 
-def run(name: str) -> None:
-    case, fit = CASES[name], bt.fit
-    data = data_root() / case.data if (data_root() / case.data).is_dir() else case.data
-    start = time.perf_counter()
-    model = fit(data, task=case.task, n=case.n, time_budget=case.time_budget)
+class Case(NamedTuple):
+    name: str
+    images: int
+
+    def __str__(self) -> str:
+        return f"{self.name}-{self.images}"
+
+
+CASES = {str(Case(name, n)): Case(name, n) for name, (_, counts) in SETS.items() for n in counts}
+
+
+def run(case: Case) -> dict[str, Any]:
+    task, folder = SETS[case.name][0], data_root() / "domains" / case.name
+    data, fit, start = folder if folder.is_dir() else case.name, bt.fit, time.perf_counter()
+    model = fit(data, task=task, n=case.images)
     seconds, peak, test = time.perf_counter() - start, status("VmHWM"), model._labelled(data)
-    test = test.subset(np.arange(0, len(test), -(-len(test) // case.tested)))
     scores = {k: v for k, v in model.evaluate(test).items() if not isinstance(v, dict)}
-    record: dict[str, Any] = case._asdict() | {"seconds": seconds, "peak_gb": peak / 1e9}
+    record: dict[str, Any] = {"seconds": seconds, "peak_gb": peak / 1e9, "scores": scores}
     record["seconds_a_prediction"] = (time.perf_counter() - start - seconds) / len(test)
-    record |= {"scores": scores, "test_data": test.describe(), "threads": torch.get_num_threads()}
-    record |= {key: dict(model.record)[key] for key in ("data", "chosen", "device")}
-    write_text(
-        FOLDER / f"{name}.json", json.dumps(record | {"versions": versions()}, indent=1) + "\n"
-    )
-    print(name, f"{seconds:.0f} s, {peak / 1e9:.1f} GB", scores, flush=True)
+    record |= {key: dict(model.record)[key] for key in ("data", "chosen")}
+    if task in ("multilabel", "regression"):
+        pool, cache = model._labelled(data, "train"), model._state.cache
+        assert cache is not None
+        train = pool.subset(np.flatnonzero(np.isin([p.name for p in pool.pictures], cache.names)))
+        assert len(train) == case.images
+        record["linear"] = linear_baseline.scores(task, train, test, record["chosen"])
+    return record | {"test_data": test.describe()}
+
+
+def _records(folder: Path, task: str) -> dict[Case, Any]:
+    """A missing record is an error."""
+    cases = (case for case in CASES.values() if SETS[case.name][0] == task)
+    return {case: json.loads((folder / f"{case}.json").read_text()) for case in cases}
 
 
 def table(folder: Path, task: str, *metrics: str) -> pd.DataFrame:
-    """A missing record is an error."""
     rows = []
-    for name in (name for name, case in CASES.items() if case.task == task):
-        record = json.loads((folder / f"{name}.json").read_text())
-        row = {"set": name, "images": record["data"]["images"]}
-        row["chose"] = "{backbone}, {image_size} px".format(**record["chosen"])
+    for case, record in _records(folder, task).items():
+        chosen = record["chosen"]
+        row = {"set": case.name, "images": case.images}
+        row["chose"] = "{backbone}, {image_size} px".format(**chosen) + ", fine-tuned" * (
+            "steps" in chosen
+        )
         row |= {key: record["scores"][key] for key in metrics}
+        row |= {f"linear, {name}": score for name, score in record.get("linear", {}).items()}
         rows.append(
             row | {key: record[key] for key in ("seconds", "peak_gb", "seconds_a_prediction")}
         )
     return pd.DataFrame(rows)
 
 
+def figure(folder: Path) -> Figure:
+    """A learning curve for each set, with a panel for each task."""
+    drawn, axes = panels(len(SCORES), 3.1, 2.9)
+    for axis, (task, (score, label)) in zip(axes, SCORES.items(), strict=True):
+        for name, rows in table(folder, task, score).groupby("set", sort=False):
+            axis.plot(rows.images, rows[score], "o-", label=name)
+            for column in rows.filter(like="linear"):
+                axis.plot(rows.images, rows[column], ".:", label=column)
+        axis.set(xscale="log", xlabel="training images", ylabel=label, title=task)
+        axis.set_xticks([30, 100, 300])
+        axis.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+        axis.legend(frameon=False, fontsize="small")
+    return drawn
+
+
 if __name__ == "__main__":
     for each in (names := sys.argv[1:] or list(CASES)):
         one_of("case", each, CASES)
     if len(names) == 1:
-        run(names[0])
+        record_once(FOLDER / f"{names[0]}.json", partial(run, CASES[names[0]]))
     else:
         for each in names:
             subprocess.run([sys.executable, "-m", "benchmarks.other_tasks", each], check=True)

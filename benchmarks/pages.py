@@ -23,6 +23,7 @@ from benchmarks import (
     other_tasks,
     quality_tables,
     unpinned,
+    usual_recipes,
 )
 from benchmarks.retention import tables as retention
 
@@ -76,6 +77,7 @@ def _tasks(task: str, *metrics: str) -> pd.DataFrame:
 TABLES: dict[str, Callable[[], pd.DataFrame]] = {
     **{name: partial(_drawn, name) for name in ("scores", "claims", "controls", "tuning")},
     **{table.__name__: partial(_quality, table) for table in quality_tables.TABLES},
+    "recipes": partial(usual_recipes.table, KEPT / "recipes"),
     "unpinned": partial(unpinned.table, KEPT / "default"),
     **{name: partial(_figures, name) for name in ("inputs", "reading", "scaling", "memory", "run")},
     **{
@@ -93,6 +95,7 @@ TABLES: dict[str, Callable[[], pd.DataFrame]] = {
         for name in ("operating_points", "convergence", "chain", "text", "few")
     },
     **{f"next_{job}": partial(next_week.table, KEPT / "next", job) for job in next_week.JOBS},
+    "classes": partial(_tasks, "classification", "error", "nll", "ece"),
     "masks": partial(_tasks, "segmentation", "miou", "dice", "ece", "auroc"),
     "tags": partial(_tasks, "multilabel", "map", "f1", "ece"),
     "numbers": partial(_tasks, "regression", "mae", "rmse", "r2", "coverage"),
@@ -114,3 +117,4 @@ def filled(page: str) -> str:
 if __name__ == "__main__":
     PAGE.write_text(filled(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
     retention.figure(KEPT / "retention").savefig(KEPT / "retention" / "curves.png", dpi=110)
+    other_tasks.figure(KEPT / "tasks").savefig(KEPT / "tasks" / "curves.png", dpi=110)

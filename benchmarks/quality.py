@@ -22,9 +22,10 @@ from benchmarks.domains import record_once, sample
 from benchmarks.opponents import BACKBONE, SIZE, Opponents
 from benchmarks.scoring import tested
 
-FOLDER, SETS, SEEDS = Path("outputs/quality"), ("beans", "blood", "trash"), (0, 1, 2)
+FOLDER, SEEDS = Path("outputs/quality"), (0, 1, 2)
+SETS = ("beans", "blood", "trash", "textures", "ultrasound")
 FEW, MANY = 10, 80  # images a class
-OPPONENTS = ("probe", "fine_tuning", "fastai")
+OPPONENTS = ("probe", "fine_tuning")
 PINNED: dict[str, Any] = {"backbone": BACKBONE, "image_size": SIZE}
 
 
@@ -41,12 +42,19 @@ class Run(NamedTuple):
 def runs() -> Iterator[Run]:
     """The frozen backbone, which shows what fine-tuning adds, has the first seed only."""
     plan = [
-        (SEEDS, (MANY, FEW), SETS, (*OPPONENTS, "default")),
+        (SEEDS, (MANY, FEW), SETS, (*OPPONENTS, "default", "equal_time")),
         (SEEDS[:1], (MANY,), SETS, ("frozen",)),
     ]
     for seeds, counts, names, methods in plan:
         for seed, each, name, method in product(seeds, counts, names, methods):
             yield Run(name, each, seed, method)
+
+
+def _awaited(run: Run) -> Any:
+    """The record of an earlier run, which another process may still be making."""
+    while not run.path().exists():
+        time.sleep(5)
+    return json.loads(run.path().read_text())
 
 
 def _opponent(run: Run) -> dict[str, Any]:
@@ -59,24 +67,25 @@ def _opponent(run: Run) -> dict[str, Any]:
     if run.method == "probe":
         return attempt(0)
     if run == (first := run._replace(seed=SEEDS[0])):
-        short, *rates = opponents.search(opponents.FIRST_RATES[run.method], attempt)
+        short, *rates = opponents.search(opponents.FIRST_RATE, attempt)
         lengths = [short, *(attempt(short["rate"], each) for each in opponents.LENGTHS[1:])]
         return opponents.longest_of_the_best(lengths) | {"other_rates": rates, "lengths": lengths}
-    while not first.path().exists():  # another process is at it
-        time.sleep(5)
-    chosen = json.loads(first.path().read_text())
+    chosen = _awaited(first)
     return attempt(chosen["rate"], chosen["length"])
 
 
 def _default(run: Run) -> dict[str, Any]:
     """The opponent's step is timed beside it, since their records may be from other machines."""
-    images = sample(run.name, run.each, run.seed)
-    method, start = "head" if run.method == "frozen" else None, time.process_time()
-    model = bt.fit(images.train, method=method, seed=run.seed, **PINNED)
-    found = tested(model, images.test, time.process_time() - start)
-    if run.method == "default":
+    images, options, found = sample(run.name, run.each, run.seed), dict(PINNED), {}
+    if run.method == "frozen":
+        options["method"] = "head"
+    else:
         found["opponent_step_seconds"] = Opponents(images, run.seed).step_seconds()
-    return found
+    if run.method == "equal_time":
+        steps = _awaited(run._replace(method="fine_tuning"))["steps"]
+        found["time_budget"] = options["time_budget"] = steps * found["opponent_step_seconds"]
+    start, model = time.process_time(), bt.fit(images.train, seed=run.seed, **options)
+    return found | tested(model, images.test, time.process_time() - start)
 
 
 def main(only: list[str]) -> None:

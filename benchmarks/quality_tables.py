@@ -40,15 +40,15 @@ def by_set(frame: pd.DataFrame) -> pd.DataFrame:
     return _cells(frame[frame.method.isin([*OPPONENTS, "default"])])
 
 
-def against_the_best(frame: pd.DataFrame) -> pd.DataFrame:
+def against_the_best(frame: pd.DataFrame, method: str = "default") -> pd.DataFrame:
     """For each score, the opponent that does best by it on the test images."""
     rows = []
     for case, runs_ in frame.groupby(CASE, sort=False):
-        row, ours = dict(zip(CASE, case, strict=True)), runs_[runs_.method == "default"]
+        row, ours = dict(zip(CASE, case, strict=True)), runs_[runs_.method == method]
         for metric, form in {"error": "{:+.1%} ± {:.1%}", "nll": "{:+.3f} ± {:.3f}"}.items():
             scores = runs_.pivot_table(metric, "seed", "method")
             best = scores[scores[list(OPPONENTS)].mean().idxmin()]
-            row[metric] = form.format((gaps := scores["default"] - best).mean(), gaps.sem())
+            row[metric] = form.format((gaps := scores[method] - best).mean(), gaps.sem())
         row["NLL lower by"] = f"{-gaps.mean() / best.mean():.0%}"
         steps = runs_[runs_.method == "fine_tuning"].steps.mean()
         row["time"] = f"{ours.seconds.mean() / (steps * ours.opponent_step_seconds.mean()):.0%}"
@@ -58,11 +58,16 @@ def against_the_best(frame: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def equal_time(frame: pd.DataFrame) -> pd.DataFrame:
+    """With the tuned fine-tune's training time as the default's `time_budget`."""
+    return against_the_best(frame, "equal_time")
+
+
 def lengths(frame: pd.DataFrame) -> pd.DataFrame:
     """The NLL on the spare images and on the test images, at each length that was tried."""
     rows = []
     for _, run in frame.dropna(subset="lengths").iterrows():
-        row = run[[*CASE, "method"]].to_dict() | {"rate": f"{run.rate:g}"}
+        row = run[CASE].to_dict() | {"rate": f"{run.rate:g}"}
         for tried in run.lengths:
             form = "**{}**" if tried["length"] == run.length else "{}"
             row[f"{tried['length']}×"] = form.format("{spare_nll:.3f} / {nll:.3f}".format(**tried))
@@ -72,11 +77,11 @@ def lengths(frame: pd.DataFrame) -> pd.DataFrame:
 
 def parts(frame: pd.DataFrame) -> pd.DataFrame:
     first = frame[(frame.seed == SEEDS[0]) & (frame["a class"] == MANY)]
-    shown = _cells(first[~first.method.isin(["probe", "fastai"])]).drop(columns="a class")
+    shown = _cells(first[~first.method.isin(["probe", "equal_time"])]).drop(columns="a class")
     return shown.set_index("set").T.rename_axis("method").reset_index()
 
 
-TABLES = (by_set, against_the_best, lengths, parts)
+TABLES = (by_set, against_the_best, equal_time, lengths, parts)
 
 if __name__ == "__main__":
     print(*(markdown(table(results(FOLDER))) for table in TABLES), sep="\n")

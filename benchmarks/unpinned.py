@@ -25,7 +25,7 @@ from benchmarks import versions
 from benchmarks.common import seconds
 from benchmarks.domains import evenly, record_once, sample
 
-FOLDER, IMAGES, TESTED = Path("outputs/default"), 90, 96
+FOLDER, IMAGES, ADDED, TESTED = Path("outputs/default"), 90, 15, 96
 SETS = ("beans", "blood", "signs", "textures", "trash", "ultrasound")
 
 
@@ -60,9 +60,10 @@ def _timed(package: Path, folder: Path) -> dict[str, Any]:
 
 
 def run(name: str) -> dict[str, Any]:
-    train, _, test = sample(name, IMAGES, 0)
+    train, spare, test = sample(name, IMAGES, 0)
     with TemporaryDirectory() as temporary:
         versions.as_folders(evenly(train, IMAGES), (folder := Path(temporary)) / "train")
+        versions.as_folders(evenly(spare, ADDED), folder / "new")
         versions.as_folders(evenly(test, TESTED), folder / "test")
         earlier = _timed(versions.unpacked(versions.EARLIER, folder / "package"), folder)
         return {"earlier": earlier, "now": _timed(versions.ROOT, folder), "share": _share(folder)}
@@ -75,7 +76,11 @@ def table(folder: Path) -> pd.DataFrame:
     chose = "{backbone}, {image_size} px × {views}"
     shown = pd.DataFrame({"chose": [chose.format(**each) for each in now.chosen]}, [*SETS])
     shown.loc["mean"] = ""
-    times = {"fit, s": "fit_seconds", "predict, s": "seconds_a_prediction"}
+    times = {
+        "fit, s": "fit_seconds",
+        "update, s": "update_seconds",
+        "predict, s": "seconds_a_prediction",
+    }
     for title, key in (times | {"command, s": "command_seconds"}).items():
         ratios, own = (
             pd.concat([x, pd.Series({"mean": np.exp(np.log(x).mean())})])

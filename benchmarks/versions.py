@@ -12,7 +12,7 @@ from typing import Any
 from bayes_transfer.data.dataset import ImageDataset
 
 ROOT = Path(__file__).resolve().parents[1]
-EARLIER = "ec22398"  # the last release
+EARLIER = "299a0c3"  # the last release
 
 
 def unpacked(commit: str, folder: Path) -> Path:
@@ -41,7 +41,7 @@ def python(package: Path, *arguments: object) -> str:
 
 
 def fitted(package: Path, folder: Path, **arguments: Any) -> dict[str, Any]:
-    """Scores and times, from `folder`'s train/ and test/. The model is left in its model/."""
+    """Scores and times, from `folder`'s train/, new/ and test/. It saves model/ there."""
     script = Path(__file__).with_name("one_fit.py")
     said = python(package, script, folder, json.dumps(arguments))
     return dict(json.loads(said.splitlines()[-1]))  # the fit's own account comes first

@@ -54,8 +54,8 @@ def test_the_tables_of_results_are_those_of_the_records():
 def test_a_missing_record_of_the_quality_benchmark_is_an_error(tmp_path):
     for run in quality.runs():
         run.path(tmp_path).write_text("{}")
-    (tmp_path / "trash-80-2-fastai.json").unlink()
-    with pytest.raises(FileNotFoundError, match="trash-80-2-fastai"):
+    (tmp_path / "trash-80-2-probe.json").unlink()
+    with pytest.raises(FileNotFoundError, match="trash-80-2-probe"):
         quality_tables.results(tmp_path)
 
 
