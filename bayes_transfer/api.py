@@ -166,7 +166,7 @@ class _Request:
         runs.discard()
         return state
 
-# %% ../nbs/interface/api.ipynb #2094d7f4
+# %% ../nbs/interface/api.ipynb #d4267113
 @overload
 def fit(data: Any, *, task: Literal["classification"] = ..., **options: Any) -> Classifier: ...
 @overload
@@ -258,9 +258,10 @@ def fit(
     window: the values of deep images that become black and white, in their own units.
     skip_unreadable: warn of missing and damaged images and go on, instead of stopping.
     time_budget: the seconds that choosing and fitting should take at most, roughly. By default,
-        8 minutes or half a second an image, whichever is more, and up to a second an image for
-        fine-tuning; a costlier network must then pay for its time. Given one, it takes the best
-        that it can afford, and fine-tunes the backbone with what is left if that helps.
+        8 minutes or half a second an image (twice that for masks), whichever is more, and up to
+        1.5 seconds an image for fine-tuning; a costlier network must then pay for its time. Given
+        one, it takes the best that it can afford, and fine-tunes the backbone with what is left if
+        that helps.
     out: a folder to save the model to. A fit with one saves its state every `checkpoint_every`
         seconds. The same call then resumes it, or opens the model if it had finished.
     overwrite: let `out` replace a model that was updated or calibrated, or that other data made.

@@ -55,9 +55,10 @@ CASES = {str(Case(name, n)): Case(name, n) for name, (_, counts) in SETS.items()
 
 
 def run(case: Case) -> dict[str, Any]:
-    task, folder = SETS[case.name][0], data_root() / "domains" / case.name
-    data, fit, start = folder if folder.is_dir() else case.name, bt.fit, time.perf_counter()
-    model = fit(data, task=task, n=case.images)
+    folders = (data_root() / "domains" / case.name, data_root() / case.name)
+    task, data = SETS[case.name][0], next(filter(Path.is_dir, folders), case.name)
+    fit, start = bt.fit, time.perf_counter()
+    model = fit(data, task=task, n=case.images if case.images < max(SETS[case.name][1]) else None)
     seconds, peak, test = time.perf_counter() - start, status("VmHWM"), model._labelled(data)
     scores = {k: v for k, v in model.evaluate(test).items() if not isinstance(v, dict)}
     record: dict[str, Any] = {"seconds": seconds, "peak_gb": peak / 1e9, "scores": scores}

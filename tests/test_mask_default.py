@@ -330,3 +330,22 @@ def test_whole_masks_are_what_the_head_gives_at_each_pixel(tmp_path):
     wanted = ((logits + net.offset) / posterior.calibration.softmax_temperature).softmax(1)
     (piece,) = tile_predictions(posterior, open_images(image).pictures)
     torch.testing.assert_close(piece.probs.flatten(1).T, wanted, atol=0.01, rtol=0)
+
+
+def test_a_set_that_is_too_large_to_mirror_is_not_charged_for_mirroring(tmp_path, monkeypatch):
+    """The budget affords the largest size for these images, but not for twice as many."""
+    monkeypatch.setattr(pixel_selection, "SIZES", (16, 32, 64))
+    monkeypatch.setattr(pixel_selection, "SAMPLE", 4)
+    monkeypatch.setattr(pixel_selection, "MIRRORED", 10)
+    monkeypatch.setattr(
+        pixel_selection.PixelSelection,
+        "_seconds",
+        lambda _, size, passes, heads: passes * size.extractor.sizes[0] / 4,
+    )
+    options = {
+        "task": "segmentation",
+        "backbone": timm.create_model("test_resnet"),
+        "method": "head",
+    }
+    model = bt.fit(write(tmp_path, range(16), side=10), val_fraction=0.5, **options)
+    assert len(model.record["chosen"]["screened"]) == 2

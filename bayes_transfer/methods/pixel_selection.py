@@ -63,7 +63,7 @@ class SizeCandidate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backbone.spec.name} at {self.extractor.sizes[0]} px"
 
-# %% ../../nbs/methods/pixel_selection.ipynb #0121c347
+# %% ../../nbs/methods/pixel_selection.ipynb #eef38cb9
 class PixelSelection(Selection):
     """Selects the image sizes for a segmenter's two frozen networks, and samples the pixels."""
 
@@ -106,6 +106,7 @@ class PixelSelection(Selection):
         return (min(folds, folds_for(images)) + 1) * steps_for(images) / STEPS
 
     def _finishing(self, candidate: SizeCandidate, mirrored: bool = False) -> float:
+        mirrored = mirrored and len(self._images) <= MIRRORED
         passes = len(self._images) * (1 + mirrored) * (3 if self._steps else 1)
         return self._seconds(candidate, passes + PASSES_A_STEP * self._steps, self._heads(5))
 
