@@ -33,7 +33,7 @@ from ..utils.progress import log
 from ..utils.random import generator
 from ..utils.splits import Indices, Split, Splits
 
-# %% ../../nbs/methods/symmetry.ipynb #42da42c5
+# %% ../../nbs/methods/symmetry.ipynb #6807f457
 RIDGE, TOLERANCE = 0.3, 0.05
 CHANGES = {"flip": [(True, 0)], "rotate": [(False, 1), (False, 2)]}  # mirrored, and quarter turns
 
@@ -53,7 +53,7 @@ def _errors(fitted_to: Tensor, others: Sequence[Tensor], targets: Tensor, splits
 
 def _standard_errors(values: Tensor) -> Tensor:
     """Return how many standard errors above zero the mean of the first axis is."""
-    return values.mean(0) / values.std(0).clamp_min(1e-12) * len(values) ** 0.5
+    return values.mean(0).div(values.std(0).clamp_min(1e-12) / len(values) ** 0.5)
 
 
 def changes_labels(
