@@ -27,7 +27,7 @@ from .records import Chosen
 from ..rescale import Diverged
 from ..utils.splits import Split
 
-# %% ../../nbs/methods/default.ipynb #916b023e
+# %% ../../nbs/methods/default.ipynb #7d0be334
 MANY_GROUPS = 40  # with this many, a gain's standard error is itself reliable
 NOTHING_LEFT = 0.05  # below this NLL, fine-tuning has too little to gain
 TRIAL_SECONDS, MOST_SECONDS = 1.0, 1.5  # an image, when there is no `time_budget`
@@ -37,7 +37,8 @@ def _reason_against(frozen: HeadFit, split: Split) -> str | None:
     fewest = frozen.fewest_to_judge
     if len(split.val) < fewest:
         return "too few images"
-    if len(np.unique(frozen.cache.groups[split.val])) < fewest / 2:
+    # With few groups, the backbone learns the groups themselves, and its sets cover too seldom.
+    if len(np.unique(frozen.cache.groups[split.val])) < 0.8 * fewest:
         return "too few groups or clusters"
     # A number's NLL depends on its unit, and so has no floor.
     if not frozen.task.unit and frozen.estimates["model"]["nll"] < NOTHING_LEFT:
