@@ -7,6 +7,7 @@ weights downloaded already, and a clone with its history.
 import json
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -95,10 +96,17 @@ def table(folder: Path) -> pd.DataFrame:
     return shown.rename_axis("set").reset_index()
 
 
-if __name__ == "__main__":
+def main(
+    folder: Path, run: Callable[[str], dict[str, Any]], table: Callable[[Path], pd.DataFrame]
+) -> None:
+    """Record the sets that the command names, or else all of them, and then print their table."""
     keep_freed_memory()
     for name in sys.argv[1:] or SETS:
         one_of("set", name, SETS)
-        record_once(FOLDER / f"{name}.json", partial(run, name))
+        record_once(folder / f"{name}.json", partial(run, name))
     if not sys.argv[1:]:
-        print(markdown(table(FOLDER)))
+        print(markdown(table(folder)))
+
+
+if __name__ == "__main__":
+    main(FOLDER, run, table)

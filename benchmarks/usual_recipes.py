@@ -8,7 +8,6 @@ statistics and a learning rate that these weights were found to need.
 
 import json
 import logging
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -30,12 +29,9 @@ import bayes_transfer as bt
 from bayes_transfer.data.dataset import ImageDataset
 from bayes_transfer.networks import batchnorm, hardware
 from bayes_transfer.networks.backbones import DEFAULT
-from bayes_transfer.reports.tables import markdown
-from bayes_transfer.utils.checks import one_of
-from bayes_transfer.utils.process import keep_freed_memory
-from benchmarks.domains import Sample, evenly, record_once, sample
+from benchmarks.domains import Sample, evenly, sample
 from benchmarks.scoring import temperature_scaled, tested
-from benchmarks.unpinned import IMAGES, SETS
+from benchmarks.unpinned import IMAGES, SETS, main
 
 FOLDER, SIZES, BATCH = Path("outputs/recipes"), (112, 224), 16
 TRIAL_EPOCHS = 2
@@ -153,9 +149,4 @@ def table(folder: Path) -> pd.DataFrame:
 
 if __name__ == "__main__":
     logging.getLogger("bayes_transfer").setLevel("WARNING")
-    keep_freed_memory()
-    for name in sys.argv[1:] or SETS:
-        one_of("set", name, SETS)
-        record_once(FOLDER / f"{name}.json", partial(run, name))
-    if not sys.argv[1:]:
-        print(markdown(table(FOLDER)))
+    main(FOLDER, run, table)
