@@ -174,6 +174,26 @@ def test_features_are_cached_until_a_file_changes(pool, monkeypatch):
     assert rows == [1]
 
 
+def test_guesses_come_though_the_features_end_between_two_labels(monkeypatch):
+    """The page asks again for as long as the last reply says that the kernel is working."""
+    held, forward, replies = threading.Event(), TinyNet.forward, []
+    monkeypatch.setattr(TinyNet, "forward", lambda net, x: held.wait() and forward(net, x))
+    session = bt.label("pool", COLOURS, backbone=TinyNet(), image_size=17)
+    monkeypatch.setattr(session, "send", replies.append)
+
+    def ask(action, **content):
+        session._handle_custom_msg({"id": "", "page": 1, "action": action, **content}, [])
+        return replies[-1]["view"]
+
+    *labels, last = ([tile["row"], [truth(tile["name"])]] for tile in ask("refresh")["tiles"][:6])
+    ask("assign", labels=labels)
+    held.set()
+    session._queue.pool.thread.join()
+    assert ask("assign", labels=[last])["working"]
+    view = ask("refresh")
+    assert not view["working"] and any(tile["guess"] for tile in view["tiles"][6:])
+
+
 def test_labelling_goes_on_without_a_backbone():
     session = bt.label("pool", COLOURS, backbone="no_such_network")
     with pytest.raises(RuntimeError, match="no_such_network"):

@@ -77,7 +77,7 @@ class _Saved(NamedTuple):
         for names, flagged in ((labels.skipped, self.skipped), (labels.reviewed, self.reviewed)):
             (names.add if flagged else names.discard)(name)
 
-# %% ../../nbs/labelling/widget.ipynb #2e917f9e
+# %% ../../nbs/labelling/widget.ipynb #8b132be3
 class Session(anywidget.AnyWidget):  # type: ignore[misc]
     """The widget that `label` and `review` return. Its methods do what its buttons do."""
 
@@ -90,6 +90,7 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
         self._history: list[tuple[list[int], dict[str, tuple[_Saved, _Saved]]]] = []
         self._fitted: tuple[str, Any] = ("", None)
         self._shown_in, self._pages = -1, 0
+        self._working = not queue.reviewing  # the browser asks for a refresh while this is true
         self._next_page()
         self.on_msg(self._answer)
 
@@ -262,13 +263,16 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
             "total": len(queue.names),
             "damaged": int((queue.damaged | (pool.damaged if pool else False)).sum()),
             "ready": int(pool.ready.sum()) if pool else 0,
-            "working": pool.thread.is_alive() if pool else not queue.reviewing,
+            "working": self._working,
             "failure": legible(pool.failure) if pool else "",
             "estimate": queue.estimate and queue.estimate._asdict(),
             "undoable": bool(self._history),
         }
 
     def _refresh(self) -> None:
+        # Read first, so that the last refresh learns from all the features.
+        if pool := self._queue.pool:
+            self._working = pool.thread.is_alive()
         if not self._to_do():  # another widget has done them
             self._next_page()
         elif self._queue.estimate is None:
@@ -290,8 +294,6 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
                 zoom=[message["row"], _data_url(pictures[message["row"]], LARGE)]
             ),
         }
-        # If the features end during this action, the browser must ask once more, for the guesses.
-        was_working = bool(self._queue.pool and self._queue.pool.thread.is_alive())
         try:
             actions[message["action"]]()
         except (ValueError, OSError) as error:
@@ -300,8 +302,7 @@ class Session(anywidget.AnyWidget):  # type: ignore[misc]
                 self._file.read()
         if message["page"] != self._pages:
             reply["images"] = self._thumbnails
-        view = self._view()
-        self.send(reply | {"view": view | {"working": view["working"] or was_working}})
+        self.send(reply | {"view": self._view()})
         self._queue.start()
 
     def _ipython_display_(self) -> None:
