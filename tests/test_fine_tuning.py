@@ -202,3 +202,19 @@ def test_a_resumed_fit_counts_the_seconds_before_its_interruption(tmp_path, monk
         steps("resumed")
     clock.stop = None
     assert 60 < whole <= 120 and steps("resumed") == whole
+
+
+def test_a_group_that_holds_most_of_the_images_is_trained_on():
+    """Such a group fills a fold, and with some of these seeds the first."""
+    groups = np.r_[np.zeros(180, int), 1 + np.arange(120) // 30]
+    for seed in range(4):
+        model = bt.fit(
+            TRAIN,
+            backbone=network(),
+            method=bt.FineTune(epochs=1),
+            groups=groups,
+            seed=seed,
+            **SMALL,
+        )
+        ids, trained = model._state.cache.seen.ids, trained_on_first(model)
+        assert set(ids[:180]) <= trained and len(trained) <= 270

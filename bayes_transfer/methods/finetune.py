@@ -34,14 +34,15 @@ from ..utils.checks import number
 from ..utils.progress import begin_stage, log
 from ..utils.splits import Split
 
-# %% ../../nbs/methods/finetune.ipynb #4fd81381
+# %% ../../nbs/methods/finetune.ipynb #62290e27
 def fine_tuning_split(heads: HeadFit) -> Split | None:
     """Return the split to fine-tune on, or None if too few images can be held out.
 
-    It is the first fold, with groups from the other folds held out too until there are enough
-    images to calibrate on. At most half of the images are held out.
+    It is the first fold that holds out at most half of the images, with groups from the other
+    such folds held out too until there are enough images to calibrate on.
     """
-    splits, groups = heads.folds.splits, heads.cache.groups
+    splits = [split for split in heads.folds.splits if len(split.val) <= len(split.train)]
+    groups = heads.cache.groups
     if not splits:
         return None
     held, rows = splits[0].val, np.r_[splits[0].train, splits[0].val]
