@@ -63,7 +63,7 @@ class SizeCandidate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backbone.spec.name} at {self.extractor.sizes[0]} px"
 
-# %% ../../nbs/methods/pixel_selection.ipynb #eef38cb9
+# %% ../../nbs/methods/pixel_selection.ipynb #c6f241ed
 class PixelSelection(Selection):
     """Selects the image sizes for a segmenter's two frozen networks, and samples the pixels."""
 
@@ -71,6 +71,7 @@ class PixelSelection(Selection):
         super().__init__(problem, fine_tuning_steps)
         self._recipe, self._hardware = updated(Recipe(), problem.settings), problem.hardware
         self._images, self._ids = problem.images, problem.data.seen.ids
+        self._few = len(self._images) <= MIRRORED  # so that their mirror images are worth adding
 
     def _networks(self) -> tuple[Backbone, Network]:
         """Return the coarse and the fine network. A user's convolutional backbone is both."""
@@ -106,7 +107,6 @@ class PixelSelection(Selection):
         return (min(folds, folds_for(images)) + 1) * steps_for(images) / STEPS
 
     def _finishing(self, candidate: SizeCandidate, mirrored: bool = False) -> float:
-        mirrored = mirrored and len(self._images) <= MIRRORED
         passes = len(self._images) * (1 + mirrored) * (3 if self._steps else 1)
         return self._seconds(candidate, passes + PASSES_A_STEP * self._steps, self._heads(5))
 
@@ -180,7 +180,9 @@ class PixelSelection(Selection):
             if self._finishing(candidate) + trial * bool(leader) > self.budget.left:
                 break
             rivals = candidates[place + 1 : place + 2]
-            contested = any(trial + self._finishing(r, True) < self.budget.left for r in rivals)
+            contested = any(
+                trial + self._finishing(r, self._few) < self.budget.left for r in rivals
+            )
             nll = self._score(candidate, rows) if leader or contested else None
             if nll is None:
                 return candidate
@@ -191,7 +193,7 @@ class PixelSelection(Selection):
 
     def _flips(self, candidate: SizeCandidate) -> bool:
         """Return whether to add mirror images: they must be few, affordable and label-safe."""
-        if len(self._images) > MIRRORED or self._finishing(candidate, True) > self.budget.left:
+        if not self._few or self._finishing(candidate, True) > self.budget.left:
             return False
         return self._safe_to_flip(candidate)
 

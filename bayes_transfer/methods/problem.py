@@ -63,7 +63,7 @@ def selection_sample(labels: Indices, splits: Splits, seed: int) -> tuple[Indice
     rows = np.concatenate(sides)
     return rows, [Split(*np.split(np.arange(len(rows)), [len(sides[0])]))]
 
-# %% ../../nbs/methods/problem.ipynb #1a49509c
+# %% ../../nbs/methods/problem.ipynb #fa5ef709
 @dataclass(frozen=True, eq=False)
 class Problem:
     """The input to a method: the data, and the user's choices about how to fit it.
@@ -103,9 +103,8 @@ class Problem:
     def budget(self) -> TimeBudget:
         """The fit's time budget, with the time spent reading the data already charged."""
         name = "" if self.time_budget is None else self.key(None, None, self.settings)
-        # Masks get twice the usual time, or a large set would be seen at a smaller size.
-        images = len(self.images) * (2 if self.task.by_pixel else 1)
-        budget = TimeBudget(self.time_budget, images, self.hardware, self.runs, name)
+        usual = self.task.seconds_an_image * len(self.images)
+        budget = TimeBudget(self.time_budget, usual, self.hardware, self.runs, name)
         budget.spent = budget.measured("before", lambda: self.spent, 0.0)
         return budget
 

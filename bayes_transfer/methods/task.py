@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from bayes_transfer.methods.head_fit import HeadFit, Selection
     from bayes_transfer.methods.posterior import Posterior, Predictive
 
-# %% ../../nbs/methods/task.ipynb #5e490b86
+# %% ../../nbs/methods/task.ipynb #4e7c66fb
 class Task(ABC):
     """A kind of prediction problem: its targets, likelihood, head, loss and metrics.
 
@@ -55,6 +55,7 @@ class Task(ABC):
     one_class_an_image = False
     unit = ""  # what a prediction is measured in, if it is not a probability
     crops_may_harm = False  # a crop may cut off what is to be named or counted
+    seconds_an_image = 0.5  # that a fit may take, when it is given no `time_budget`
     has_probe = False  # whether a network's head can start from a linear probe
     has_papers_methods = False
     identity: tuple[object, ...] = ()  # part of every run's key, so that a change outdates old runs

@@ -122,7 +122,7 @@ def score_masks(posterior: Posterior, data: ImageDataset) -> MaskScores:
         scores.add(probs, mask[tile.place], said)
     return scores
 
-# %% ../../nbs/tasks/masks.ipynb #5e74de77
+# %% ../../nbs/tasks/masks.ipynb #d1f018a5
 class Masks(Task):
     """The semantic segmentation task, with one class for each pixel."""
 
@@ -130,6 +130,7 @@ class Masks(Task):
     selection, head = PixelSelection, PixelHeadFit
     unused_settings = ("crop_area", "test_crop", "head", "exact_crops", "search_by")
     by_pixel = has_papers_methods = True
+    seconds_an_image = 1.0  # with less, a large set would be seen at a smaller size
     identity = (RATES,)
     recipe = Recipe(
         steps=200,
