@@ -29,7 +29,14 @@ def _features(images: ImageDataset, backbone: str, size: int) -> FeatureGroups:
 def _tag_probs(x: Array, has: Array, new: Array) -> Array:
     if (folds := int(min(has.sum(), (1 - has).sum(), FOLDS))) < 2:
         return np.full(len(new), has.mean())
-    model = LogisticRegressionCV(Cs=1 / PENALTIES, cv=folds, scoring="neg_log_loss", max_iter=500)
+    model = LogisticRegressionCV(
+        Cs=1 / PENALTIES,
+        cv=folds,
+        scoring="neg_log_loss",
+        max_iter=500,
+        l1_ratios=(0,),
+        use_legacy_attributes=False,
+    )
     return np.asarray(model.fit(x, has).predict_proba(new)[:, 1])
 
 

@@ -50,9 +50,10 @@ def runs() -> Iterator[Run]:
             yield Run(name, each, seed, method)
 
 
-def _awaited(run: Run) -> Any:
-    """The record of an earlier run, which another process may still be making."""
-    while not run.path().exists():
+def _earlier(run: Run) -> Any:
+    """The record of an opponent's run that another depends on. It is made if nobody has begun."""
+    record_once(run.path(), partial(_opponent, run))
+    while not run.path().exists():  # another process is making it
         time.sleep(5)
     return json.loads(run.path().read_text())
 
@@ -70,7 +71,7 @@ def _opponent(run: Run) -> dict[str, Any]:
         short, *rates = opponents.search(opponents.FIRST_RATE, attempt)
         lengths = [short, *(attempt(short["rate"], each) for each in opponents.LENGTHS[1:])]
         return opponents.longest_of_the_best(lengths) | {"other_rates": rates, "lengths": lengths}
-    chosen = _awaited(first)
+    chosen = _earlier(first)
     return attempt(chosen["rate"], chosen["length"])
 
 
@@ -82,7 +83,7 @@ def _default(run: Run) -> dict[str, Any]:
     else:
         found["opponent_step_seconds"] = Opponents(images, run.seed).step_seconds()
     if run.method == "equal_time":
-        steps = _awaited(run._replace(method="fine_tuning"))["steps"]
+        steps = _earlier(run._replace(method="fine_tuning"))["steps"]
         found["time_budget"] = options["time_budget"] = steps * found["opponent_step_seconds"]
     start, model = time.process_time(), bt.fit(images.train, seed=run.seed, **options)
     return found | tested(model, images.test, time.process_time() - start)
