@@ -20,6 +20,7 @@ from sklearn.datasets import load_sample_image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bayes_transfer.data import dataset, loader
+from bayes_transfer.data.arrays import from_arrays
 from bayes_transfer.data.augment import Crops, PairedCrops
 from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.experiments.presets import get_preset
@@ -81,7 +82,7 @@ def _imagenet(folder: Path) -> dict[str, float]:
     for i, file in enumerate(files):
         _photo(500 - i, 375).save(file, quality=95)
     crops = distorting(Crops(10**6, 224, 0.08, True, exact=True))
-    return _against_decoding("ImageNet", _batch(dataset.from_arrays("x", files), crops), files)
+    return _against_decoding("ImageNet", _batch(from_arrays("x", files), crops), files)
 
 
 def _cityscapes(folder: Path) -> dict[str, float]:
@@ -101,7 +102,7 @@ def _cityscapes(folder: Path) -> dict[str, float]:
 
 
 def host_time() -> dict[str, float]:
-    tiny = dataset.from_arrays("x", np.random.default_rng(0).integers(256, size=(128, 32, 32, 3)))
+    tiny = from_arrays("x", np.random.default_rng(0).integers(256, size=(128, 32, 32, 3)))
     found = {"CIFAR, ms": _batch(tiny, Crops(50_000, 224, 0.08, True, exact=True))}
     with tempfile.TemporaryDirectory() as name, patch.object(loader, "MEMORY", 0):
         canvas = Crops(50_000, 224, 0.08, True)

@@ -13,7 +13,8 @@ from helpers import colour_images, write_stripes
 from PIL import Image
 from torchvision.transforms.v2 import functional as V
 
-from bayes_transfer.data import augment, dataset, loader
+from bayes_transfer.data import augment, loader
+from bayes_transfer.data.arrays import from_arrays
 from bayes_transfer.data.mask_sets import open_masks
 from bayes_transfer.methods.trainer import ImageTrainer
 from bayes_transfer.networks import dinov2, hardware
@@ -126,7 +127,7 @@ def test_an_exact_crop_keeps_the_detail_that_the_canvas_loses(monkeypatch):
     image[:, np.arange(512) % 16 < 8] = 200
     matrix = [[[-0.25, 0, 0.75], [0, 0.25, -0.75]]]
     monkeypatch.setattr(augment, "random_crops", lambda *_: torch.tensor(matrix))
-    draw = loader.Draw(dataset.from_arrays("x", [image], [0]), np.random.default_rng(0))
+    draw = loader.Draw(from_arrays("x", [image], [0]), np.random.default_rng(0))
     tensor = torch.from_numpy(image).permute(2, 0, 1)
     wanted = V.resized_crop(tensor, 0, 384, 64, 128, [56, 56], V.InterpolationMode.BICUBIC).flip(-1)
     exact, canvas = (
@@ -184,7 +185,7 @@ def test_one_thread_touches_mps_and_waits_for_its_copies(monkeypatch):
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "to", noting)
-    data = dataset.from_arrays("x", *colour_images(4, 0))
+    data = from_arrays("x", *colour_images(4, 0))
     batches = loader.Batches(data, augment.Crops(len(data), 16, 0.5, True), 4, (0,))
     for ours, theirs in zip(batches.load(range(5), mps), batches.load(range(5), CPU), strict=True):
         assert torch.equal(ours.pixels, theirs.pixels)
@@ -226,5 +227,5 @@ def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch, request):
 
 def test_dinov2_rebuilt_from_a_prior_trains_at_224_px():
     stored = Spec(dinov2.NAME, dinov2.ARCHITECTURE)
-    images = dataset.from_arrays("x", *colour_images(2, 0))
+    images = from_arrays("x", *colour_images(2, 0))
     assert CLASSES.recipe_for(images, rebuild(vars(stored))).image_size == 224

@@ -19,6 +19,7 @@ from PIL import Image
 
 import bayes_transfer as bt
 from bayes_transfer.data import augment, dataset
+from bayes_transfer.data.arrays import from_arrays
 from bayes_transfer.data.images import Picture
 from bayes_transfer.data.loader import Draw
 from bayes_transfer.data.named import has_validation, open_images
@@ -259,7 +260,7 @@ def test_augment_turns_off_crops_and_adds_quarter_turns():
 
     def corners(augment_):
         r = Recipe(**augmentation(augment_))
-        data = dataset.from_arrays("x", [pixels], [0])
+        data = from_arrays("x", [pixels], [0])
         crops = augment.Crops(1, 14, r.crop_area, r.flip, r.rotate)
         draw = Draw(data.subset(np.zeros(40, int)), np.random.default_rng(0))
         assert data.pictures[0].centre(14, r.test_crop)[0, 0, 0] == 255

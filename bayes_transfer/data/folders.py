@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNREAD', 'TABLE_NAMES', 'split_path', 'from_path', 'has_own_split']
 
-# %% ../../nbs/data/folders.ipynb #2309534d
+# %% ../../nbs/data/folders.ipynb #5c553848
 import os
 import warnings
 from collections import defaultdict
@@ -16,6 +16,7 @@ from unicodedata import normalize
 import numpy as np
 
 from . import dataset
+from .arrays import from_arrays, from_npz
 from .dataset import ImageDataset, folded
 from bayes_transfer.data.files import (
     SPLITS,
@@ -31,7 +32,7 @@ from .options import AUTO, ReadOptions
 from .tables import TABLE_SUFFIXES, Table, read_table
 from ..utils.checks import listing
 
-# %% ../../nbs/data/folders.ipynb #9ec0c5ae
+# %% ../../nbs/data/folders.ipynb #bbea5c73
 UNREAD = set(
     ".jxl .psd .exr .svg .tga .nii .nii.gz .nrrd .czi .nd2 .lif .cr3 .raf .orf .rw2".split()
 )
@@ -56,11 +57,11 @@ def _by_subfolder(folder: Path) -> ImageDataset:
         )
     below = [file.parts[len(folder.parts) :] for file in files]
     if any(len(parts) == 1 for parts in below):
-        return dataset.from_arrays(str(folder), files)
+        return from_arrays(str(folder), files)
     names = [parts[0] for parts in below]
     if files and (empty := sorted({path.name for path in _subfolders(folder)} - set(names))):
         warnings.warn(f"No images in {listing(empty)} of {folder}, so left out.", stacklevel=2)
-    return dataset.from_arrays(str(folder), files, [normalize("NFC", name) for name in names])
+    return from_arrays(str(folder), files, [normalize("NFC", name) for name in names])
 
 
 def _without_test_folders(folder: Path, images: ImageDataset) -> ImageDataset:
@@ -224,7 +225,7 @@ def _split_root(path: Path) -> Path | None:
             return None if _is_a_class(train) else root
     return None
 
-# %% ../../nbs/data/folders.ipynb #a012f0ba
+# %% ../../nbs/data/folders.ipynb #9b83af67
 def _split_of(root: Path, split: str) -> Path:
     if (path := split_path(root, split)) is None:
         raise FileNotFoundError(
@@ -256,11 +257,7 @@ def from_path(path: Path, split: str | None, options: ReadOptions = AUTO) -> Ima
         return _by_subfolder(path)
     if (suffix := path.suffix.lower()) in TABLE_SUFFIXES:
         return from_table(read_table(path, options), split)
-    return (
-        dataset.from_npz(path, options.raw)
-        if suffix == ".npz"
-        else dataset.from_arrays(str(path), [path])
-    )
+    return from_npz(path, options.raw) if suffix == ".npz" else from_arrays(str(path), [path])
 
 
 def has_own_split(path: Path, split: str, options: ReadOptions = AUTO) -> bool:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['YES', 'NO', 'MISSING_MARKS', 'split_column', 'has_split', 'as_bits', 'stated_labels', 'from_table']
 
-# %% ../../nbs/data/labels.ipynb #43f00d1d
+# %% ../../nbs/data/labels.ipynb #855f0a54
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from . import dataset
+from .arrays import from_arrays
 from bayes_transfer.data.dataset import (
     ImageDataset,
     ReadAs,
@@ -234,7 +235,7 @@ def _with_overflow(table: Table, rows: pd.DataFrame, columns: list[str]) -> pd.D
     joined = [table.sheet.delimiter.join([first, *filter(None, rest)]) for first, rest in parts]
     return rows.assign(**{columns[0]: joined})
 
-# %% ../../nbs/data/labels.ipynb #7f8b5c28
+# %% ../../nbs/data/labels.ipynb #bb86821a
 def _read_as(table: Table, labels: list[str]) -> ReadAs:
     found = ReadAs(rows=len(table.cells), file=table.file)
     if labels:
@@ -274,5 +275,5 @@ def from_table(table: Table, split: str | None, labelled: bool = True) -> ImageD
     paths = table.finder.paths(
         rows[table.file].tolist(), _splits(table)[rows.index].tolist(), hints
     )
-    images = dataset.from_arrays(table.name, paths, labels and _typed(table, labels, columns))
+    images = from_arrays(table.name, paths, labels and _typed(table, labels, columns))
     return replace(images, cells=rows, read_as=read_as)

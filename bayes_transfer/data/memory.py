@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_pixels', 'from_memory']
 
-# %% ../../nbs/data/memory.ipynb #a3551c5d
+# %% ../../nbs/data/memory.ipynb #77a7fc20
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
@@ -19,12 +19,11 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
+from .arrays import from_arrays, from_embeddings
 from bayes_transfer.data.dataset import (
     ImageDataset,
     ReadAs,
     as_given,
-    from_arrays,
-    from_embeddings,
     joined,
     labelled,
 )

@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'split_path', 'VOC_CLASSES', 'NAMED_MASKS', 'download', 'pets_list',
            'imagenette', 'check_split', 'is_name', 'Pairs', 'open_images', 'open_with', 'has_validation']
 
-# %% ../../nbs/data/named.ipynb #b2f8a833
+# %% ../../nbs/data/named.ipynb #f63514c5
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -23,6 +23,7 @@ import scipy
 from torchvision import datasets
 
 from . import dataset, folders, memory
+from .arrays import from_arrays, from_npz
 from .dataset import ImageDataset
 from .files import IMAGE_SUFFIXES, suffix_of
 from .labels import has_split
@@ -31,7 +32,7 @@ from .tables import TABLE_SUFFIXES
 from ..utils.checks import one_of
 from ..utils.files import atomic, data_root, writable_folder
 
-# %% ../../nbs/data/named.ipynb #d02c2561
+# %% ../../nbs/data/named.ipynb #11091bba
 def download(name: str, fetch: Callable[..., Any], **options: Any) -> Any:
     """Load a torchvision data set, downloading it if need be, and turn a failure into advice."""
     before = socket.getdefaulttimeout()
@@ -50,9 +51,9 @@ def download(name: str, fetch: Callable[..., Any], **options: Any) -> Any:
 
 def _cifar(name: str, split: str) -> ImageDataset:
     if (path := data_root() / name / f"{split}.npz").exists():
-        return dataset.from_npz(path)
+        return from_npz(path)
     data = download(name, getattr(datasets, name.upper()), train=split == "train")
-    return dataset.from_arrays(name, data.data, data.targets, data.classes)
+    return from_arrays(name, data.data, data.targets, data.classes)
 
 
 def pets_list(root: Path, split: str) -> list[str]:
@@ -67,7 +68,7 @@ def _pets(split: str) -> ImageDataset:
     root = data_root() / "oxford-iiit-pet"
     names = pets_list(root, split)
     breeds = [name.rsplit("_", 1)[0].lower() for name in names]
-    return dataset.from_arrays("pets", [root / "images" / f"{name}.jpg" for name in names], breeds)
+    return from_arrays("pets", [root / "images" / f"{name}.jpg" for name in names], breeds)
 
 
 def _flowers(split: str) -> ImageDataset:
@@ -80,7 +81,7 @@ def _flowers(split: str) -> ImageDataset:
         ids = np.loadtxt(root / "test_subset.txt", dtype=np.int64)
     labels = scipy.io.loadmat(root / "imagelabels.mat")["labels"][0][ids - 1] - 1
     files = [root / "jpg" / f"image_{i:05d}.jpg" for i in ids]
-    return dataset.from_arrays("flowers", files, labels, datasets.Flowers102.classes)
+    return from_arrays("flowers", files, labels, datasets.Flowers102.classes)
 
 
 def _digits(split: str) -> ImageDataset:
@@ -88,9 +89,9 @@ def _digits(split: str) -> ImageDataset:
 
     digits = load_digits()
     part = slice(1297, None) if split == "test" else slice(1297)  # the last 500 are for testing
-    return dataset.from_arrays("digits", digits.images[part] / 16, digits.target[part])
+    return from_arrays("digits", digits.images[part] / 16, digits.target[part])
 
-# %% ../../nbs/data/named.ipynb #6106235b
+# %% ../../nbs/data/named.ipynb #7a66ba74
 CIFAR10_1 = "https://raw.githubusercontent.com/modestyachts/CIFAR-10.1/master/datasets"
 CIFAR10_CLASSES = (
     "airplane",
@@ -122,7 +123,7 @@ def _cifar10_1(split: str) -> ImageDataset:
         if not (path := data_root() / "cifar10.1" / file).exists():
             download("cifar10.1", _fetch_cifar10_1, file=file)
         arrays.append(np.load(path, allow_pickle=False))
-    return dataset.from_arrays("cifar10.1", arrays[0], arrays[1], CIFAR10_CLASSES)
+    return from_arrays("cifar10.1", arrays[0], arrays[1], CIFAR10_CLASSES)
 
 # %% ../../nbs/data/named.ipynb #748b9b23
 def _fetch_imagenette(root: str, download: bool, folder: Path, size: int) -> None:

@@ -6,7 +6,7 @@
 __all__ = ['TABLE_SUFFIXES', 'MOST_BYTES', 'TOP', 'Row', 'Grid', 'Sheet', 'cell_text', 'listed_in', 'frame_sheet', 'sheets',
            'Table', 'is_index', 'read_table']
 
-# %% ../../nbs/data/tables.ipynb #8b01cb4b
+# %% ../../nbs/data/tables.ipynb #adf7bdd0
 import ast
 import csv
 import io
@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from . import dataset
+from .arrays import check_bytes
 from .dataset import folded
 from .files import IMAGE_SUFFIXES, Finder, suffix_of
 from bayes_transfer.data.options import (
@@ -85,7 +85,7 @@ def _separated(path: Path, lines: list[str], separator: str, count: int | None) 
     except csv.Error as error:
         raise ValueError(f"Cannot read {path} ({error}). Look for an unclosed quote.") from None
 
-# %% ../../nbs/data/tables.ipynb #d30c26e9
+# %% ../../nbs/data/tables.ipynb #ee3ba0be
 def cell_text(value: Any) -> str:
     """Write a typed value as text, as a cell of a CSV file would hold it."""
     if isinstance(value, str):
@@ -159,7 +159,7 @@ def sheets(path: Path, options: ReadOptions) -> list[Sheet]:
 
     The commonest delimiter comes first. A JSON file gives one sheet.
     """
-    dataset.check_bytes(path, MOST_BYTES)
+    check_bytes(path, MOST_BYTES)
     if zipfile.is_zipfile(path) or path.suffix.lower() == ".xls":
         return _worksheets(path)
     text, guessed = _text(path, options)

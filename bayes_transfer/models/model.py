@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Found', 'Model']
 
-# %% ../../nbs/models/model.ipynb #82caa214
+# %% ../../nbs/models/model.ipynb #e9497052
 import copy
 import os
 import warnings
@@ -23,8 +23,9 @@ from numpy.typing import NDArray
 
 from ..bayes.calibration import Calibration
 from ..data import embeddings
+from ..data.arrays import from_embeddings
 from ..data.copies import Fingerprints
-from ..data.dataset import ImageDataset, from_embeddings
+from ..data.dataset import ImageDataset
 from ..data.groups import group_names
 from ..data.images import Picture
 from ..data.named import open_with

@@ -6,11 +6,10 @@
 __all__ = ['DEFAULT', 'Found', 'Backbone', 'create', 'without_folders', 'for_embeddings', 'with_layers', 'from_module', 'rebuild',
            'open_backbone']
 
-# %% ../../nbs/networks/backbones.ipynb #904853ba
+# %% ../../nbs/networks/backbones.ipynb #6e1181c9
 import copy
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -28,6 +27,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from ..data import embeddings
 from . import dinov2, hub, state_dicts
+from .checkpoint_parts import file_and_part, known_resnet, part_for
 from bayes_transfer.networks.named_layers import (
     classifier_name,
     is_last,
@@ -36,9 +36,7 @@ from bayes_transfer.networks.named_layers import (
 )
 from .network import Network, Spec
 from .normalisation import normalised
-from .state_dicts import Part
 from ..prior import Prior
-from ..utils.checks import listing
 from ..utils.files import PathLike, digest
 from ..utils.random import seeded
 
@@ -342,67 +340,16 @@ def from_module(net: nn.Module, layers: Sequence[str] = (), output: str = "") ->
     module = own.module if hasattr(own.module, "forward_intermediates") else twin
     return Backbone(_spec(name, own.module, name), module, own.classifier)
 
-# %% ../../nbs/networks/backbones.ipynb #26038f8b
-def _places(path: Path) -> tuple[Path, str]:
-    """Split a path such as `both.pth#student` into the file and the name after the #."""
-    name, mark, part = path.name.rpartition("#")
-    return (path.with_name(name), part) if name and mark and not path.exists() else (path, "")
-
-
-def _choose(parts: list[Part], path: Path, asked: str) -> Part:
-    names = [part.prefix.rstrip(".") for part in parts]
-    named = [p for p in parts if f".{asked or 'teacher'}." in f".{p.prefix}"]
-    if asked and not named:
-        raise ValueError(f"{path} has no backbone under {asked!r}. Choose from: {listing(names)}.")
-    chosen, rivals = (named or parts)[0], named if asked else parts
-    if len(rivals) > 1 and len({digest(part.state) for part in rivals}) > 1:
-        other = next(part for part in rivals if part is not chosen).prefix.rstrip(".")
-        warnings.warn(
-            f"{path} holds several backbones ({listing(names)}), and {chosen.prefix.rstrip('.')!r} "
-            f"is used. Choose one by its name, as in '{path.name}#{other}'.",
-            stacklevel=2,
-        )
-    return chosen
-
-# %% ../../nbs/networks/backbones.ipynb #0c0445dd
-def _known_resnet(saved: state_dicts.State, path: Path, asked: str) -> tuple[Backbone, Part]:
-    if not (found := state_dicts.resnets(saved)):
-        if any(part.converted for part in state_dicts.parts(saved, "conv1.weight")):
-            raise ValueError(
-                f"{path} is a SimCLRv2 that is wider than a ResNet or has selective kernels. Use a "
-                "1x, sk0 model, or pass its module: backbone=module, checkpoint=path."
-            )
-        raise ValueError(
-            f"{path} holds no ResNet that is known here. Name its architecture: backbone='<timm "
-            "name>', checkpoint=path."
-        )
-    chosen = _choose([part for _, part in found], path, asked)
-    return _from_name(next(n for n, part in found if part is chosen), pretrained=False), chosen
-
-
-def _part_for(empty: Backbone, saved: state_dicts.State, path: Path, asked: str) -> Part:
-    wanted = state_dicts.shapes(empty.module.state_dict())
-    parts = list(state_dicts.parts(saved, next(iter(wanted))))
-    wrong = [
-        [k for k, shape in wanted.items() if k not in part.state or part.state[k].shape != shape]
-        for part in parts
-    ]
-    if fewest := min(wrong, key=len, default=[*wanted]):
-        raise ValueError(
-            f"{path} does not fit {empty.spec.name}: {listing(fewest)} are missing or of another "
-            "shape. Name the right backbone."
-        )
-    return _choose([part for part, bad in zip(parts, wrong, strict=True) if not bad], path, asked)
-
-# %% ../../nbs/networks/backbones.ipynb #e8990fbe
+# %% ../../nbs/networks/backbones.ipynb #d7151de6
 def _from_checkpoint(given: Path, like: str | nn.Module | None) -> Backbone:
-    path, asked = _places(given)
+    path, asked = file_and_part(given)
     saved = state_dicts.read(path)
     if like is None:
-        empty, part = _known_resnet(saved, path, asked)
+        architecture, part = known_resnet(saved, path, asked)
+        empty = _from_name(architecture, pretrained=False)
     else:
         empty = _from_name(like, pretrained=False) if isinstance(like, str) else from_module(like)
-        part = _part_for(empty, saved, path, asked)
+        part = part_for(empty.module, empty.spec.name, saved, path, asked)
     state, wanted = part.state, state_dicts.shapes(empty.module.state_dict())
     empty.module.load_state_dict({k: state[k] for k in wanted}, strict=False)
     width = getattr(empty.module, "num_features", 0)
@@ -463,7 +410,7 @@ def rebuild(stored: Mapping[str, Any], module: nn.Module | None = None) -> Backb
     empty = Backbone(spec, create(spec.architecture, num_classes=0, **spec.options))
     return with_layers(empty, spec.layers, spec.output)
 
-# %% ../../nbs/networks/backbones.ipynb #c14666e1
+# %% ../../nbs/networks/backbones.ipynb #e7631562
 def open_backbone(
     backbone: Any = None, checkpoint: PathLike | None = None, prior: Prior | None = None
 ) -> Backbone:
@@ -475,7 +422,7 @@ def open_backbone(
         return backbone
     suffixes = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
     if isinstance(backbone, os.PathLike) or (
-        isinstance(backbone, str) and _places(Path(backbone))[0].name.endswith(suffixes)
+        isinstance(backbone, str) and file_and_part(Path(backbone))[0].name.endswith(suffixes)
     ):
         backbone, checkpoint = None, backbone
     if not isinstance(backbone, str | nn.Module | None):
