@@ -4154,6 +4154,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'bayes_transfer/networks/pixels.py'),
                                                 'bayes_transfer.networks.pixels.first_layers': ( 'networks/pixels.html#first_layers',
                                                                                                  'bayes_transfer/networks/pixels.py'),
+                                                'bayes_transfer.networks.pixels.in_context': ( 'networks/pixels.html#in_context',
+                                                                                               'bayes_transfer/networks/pixels.py'),
                                                 'bayes_transfer.networks.pixels.mesh': ( 'networks/pixels.html#mesh',
                                                                                          'bayes_transfer/networks/pixels.py'),
                                                 'bayes_transfer.networks.pixels.resized': ( 'networks/pixels.html#resized',

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import nn
 
 import bayes_transfer as bt
+from bayes_transfer.networks import backbones
 
 CLASSES = ["red", "green", "blue"]
 SETTINGS = "image_size=32 steps=4 batch_size=4 lr=0.001 weight_decay=0.001 variances=1e-4,1e-3"
@@ -92,6 +93,16 @@ def write_stripes(root, encode=Image.fromarray, count=4):
         Image.fromarray(image).save(root / "images" / f"{i}.jpg", quality=95)
         encode(mask).save(root / "masks" / f"{i}.png")
     return root
+
+
+def signed(name):
+    """A timm model whose weights are of one size and random signs, so that its file packs well."""
+    net, rng = backbones.create(name), np.random.default_rng(0)
+    for weight in net.parameters():
+        if weight.ndim > 1:
+            signs = rng.choice([-1.0, 1.0], weight.shape) / weight[0].numel() ** 0.5
+            weight.data.copy_(torch.from_numpy(signs))
+    return net
 
 
 def random_prior(shapes, rank, seed=0, decades=(-2, 0), dtype=torch.float64):

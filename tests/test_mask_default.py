@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
+from helpers import signed, stripes, unpacked
 from PIL import Image
 from pycocotools import mask as coco_masks
 from sklearn import metrics
@@ -349,3 +350,22 @@ def test_a_set_that_is_too_large_to_mirror_is_not_charged_for_mirroring(tmp_path
     }
     model = bt.fit(write(tmp_path, range(16), side=10), val_fraction=0.5, **options)
     assert len(model.record["chosen"]["screened"]) == 2
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_segmenter_on_a_transformer_keeps_its_features(version, tmp_path, monkeypatch):
+    """Format 3 and head prior 1 read three stages, and later ones the last in its context."""
+    monkeypatch.setattr(pixel_head, "HIDDEN", 8)
+    stored, image = unpacked(f"vit-segmenter-{version}.tar.xz", tmp_path / "stored"), stripes(7)[0]
+    model, wanted = bt.load(stored / "model"), json.loads((stored / "wanted.json").read_text())
+    model.save(tmp_path / "again")
+    for each in (model, bt.load(tmp_path / "again")):
+        np.testing.assert_allclose(each.predict(image).uncertainty[0][::4, ::4], wanted, atol=2e-3)
+
+    more = write(tmp_path / "more", range(4))
+    model.prior().save(tmp_path / "prior.safetensors")
+    later = [model.update(more)] + [
+        fit(more, backbone=signed("test_vit"), image_size=64, prior=folder / "prior.safetensors")
+        for folder in (stored, tmp_path)
+    ]
+    assert [each._state.posterior.samples[0].context for each in later] == [version > 3] * 3

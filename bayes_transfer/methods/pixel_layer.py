@@ -92,7 +92,7 @@ def pixel_cache(data: DataSplits, sample: PixelSample, standardiser: Standardise
     cache = FeatureCache.of(data, features, [])
     return replace(cache, targets=sample.labels.numpy(), mask_digests=mask_digests(data.images))
 
-# %% ../../nbs/methods/pixel_layer.ipynb #29ecc867
+# %% ../../nbs/methods/pixel_layer.ipynb #43820c10
 STEPS = 300  # for a few images
 SCALES = (1.0, 100.0)  # of a prior's covariance
 RIDGE = 0.05  # of the whole images' covariance, for features whose total variance is 1
@@ -264,7 +264,10 @@ class PixelHeadFit(HeadFit):
             rows, cache.known_groups[anchors], torch.ones(1), RIDGE, 1.0
         )
         shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-        net = PixelNet(self.backbone, PixelLayout(asdict(fine.spec), self.extractor.sizes, shapes))
+        layout = PixelLayout(
+            asdict(fine.spec), self.extractor.sizes, shapes, self.extractor.context
+        )
+        net = PixelNet(self.backbone, layout)
         net.load_state_dict(tensors | fine.state_dict(prefix="fine."), strict=False)
         chosen = Chosen(
             head="prior" if self.uses_prior else "pixels", views=1, estimates=self.estimates

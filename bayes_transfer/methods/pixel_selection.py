@@ -63,7 +63,7 @@ class SizeCandidate(NamedTuple):
     def __str__(self) -> str:
         return f"{self.backbone.spec.name} at {self.extractor.sizes[0]} px"
 
-# %% ../../nbs/methods/pixel_selection.ipynb #c6f241ed
+# %% ../../nbs/methods/pixel_selection.ipynb #13870b61
 class PixelSelection(Selection):
     """Selects the image sizes for a segmenter's two frozen networks, and samples the pixels."""
 
@@ -81,8 +81,10 @@ class PixelSelection(Selection):
         resnet = open_backbone(DEFAULT)
         return given or next(available([dinov2.NAME]), resnet), first_layers(resnet)
 
-    def _candidate(self, backbone: Backbone, fine: Network, sizes: Sequence[int]) -> SizeCandidate:
-        extractor = PixelExtractor(backbone, fine, sizes).eval()
+    def _candidate(
+        self, backbone: Backbone, fine: Network, sizes: Sequence[int], context: bool = True
+    ) -> SizeCandidate:
+        extractor = PixelExtractor(backbone, fine, sizes, context).eval()
         self._hardware.place(extractor)
         return SizeCandidate(backbone, extractor)
 
@@ -119,7 +121,9 @@ class PixelSelection(Selection):
             [],
         )
         data = self.problem.key(candidate.backbone.fingerprint, None, extractor.state_dict())
-        name = digest(data, extractor.sizes, count, flip, self._hardware.describe())
+        name = digest(
+            data, extractor.sizes, extractor.context, count, flip, self._hardware.describe()
+        )
         for row in track(rows, len(rows), "features"):
             path = runs.folder / "pixels" / f"{name}-{row}.safetensors"
             try:
@@ -254,4 +258,5 @@ class PixelSelection(Selection):
             {k.removeprefix("fine."): t for k, t in tensors if k.startswith("fine.")}
         )
         backbone = backbone_for(prior, self.problem.backbone)
-        return self._all_images(self._candidate(backbone, fine, prior.info["sizes"]), prior)
+        sizes, context = prior.info["sizes"], prior.info.get("context", False)  # not in version 1
+        return self._all_images(self._candidate(backbone, fine, sizes, context), prior)

@@ -23,7 +23,7 @@ from ..networks.pixels import PixelNet
 from ..prior import GaussianPrior
 from ..swag import SWAG
 
-# %% ../../nbs/models/next_prior.ipynb #28e21b93
+# %% ../../nbs/models/next_prior.ipynb #d65dfd3a
 def _facts(state: ModelState, **more: Any) -> dict[str, Any]:
     own = state.record["data"]["images"]
     if earlier := (state.record["prior"] or {}).get("images", 0):
@@ -54,7 +54,9 @@ def _over_the_head(
 def _over_the_pixels(state: ModelState, net: PixelNet) -> HeadPrior:
     """Return a prior over a segmenter's pixel head. It includes the small fine network."""
     stored = net.state_dict()
-    info = _facts(state, fine=without_local_paths(net.layout.fine), sizes=net.sizes)
+    info = _facts(
+        state, fine=without_local_paths(net.layout.fine), sizes=net.sizes, context=net.context
+    )
     more = info["images"] / state.record["data"]["images"]  # the images behind its own prior count
     names = ("centre", "scale", "hidden")
     tensors = {k: v for k, v in stored.items() if k in names or k.startswith("fine.")}

@@ -30,10 +30,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, save_file
 from torch import Tensor
 
-# %% ../../nbs/utils/files.ipynb #db04008f
+# %% ../../nbs/utils/files.ipynb #7028e433
 PathLike = str | os.PathLike[str]
 VERSIONS = {"prior": 2, "model": 4, "run": 1, "checkpoint": 1, "piece": 1, "failure": 1}
-VERSIONS |= {"head_prior": 1, "export": 2, "kronecker_prior": 1, "posterior": 1, "labels": 1}
+VERSIONS |= {"head_prior": 2, "export": 2, "kronecker_prior": 1, "posterior": 1, "labels": 1}
 
 
 def _folder(variable: str, default: str) -> Path:
