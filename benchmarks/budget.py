@@ -1,7 +1,7 @@
 """`make bench-budget`: whether `time_budget` is kept, and the share of a fit that its heads take.
 
-Run it on an idle machine, with the weights downloaded already. The images are synthetic, since
-only their number, size and classes matter here.
+Run it on an idle machine, with the weights downloaded already. Most of the images are synthetic,
+since only their number, size and classes matter here.
 """
 
 import json
@@ -24,7 +24,7 @@ from bayes_transfer.linear_head import fit_heads, learn_group_weights
 from bayes_transfer.methods.records import versions
 from bayes_transfer.networks.backbones import DEFAULT
 from bayes_transfer.utils.checks import one_of
-from bayes_transfer.utils.files import write_text
+from bayes_transfer.utils.files import data_root, write_text
 
 FOLDER = Path("outputs/budget")
 
@@ -35,10 +35,12 @@ class Case(NamedTuple):
     side: int
     time_budget: float
     pinned: bool  # to ResNet-18 at the images' own size
+    sample: str = ""  # a real set with tags, in place of synthetic images
 
 
 CASES = {
     "few_images": Case(200, 10, 160, 60, False),
+    "tags": Case(504, 17, 224, 60, False, "aerial_multilabel"),
     "many_images": Case(20_000, 10, 32, 120, True),
     "many_classes": Case(3000, 1000, 32, 90, True),
     "too_short": Case(5000, 10, 32, 5, True),
@@ -78,7 +80,11 @@ def timed(work: Callable[..., Any], times: list[float]) -> Callable[..., Any]:
 def run(name: str) -> None:
     case, heads, fit = CASES[name], list[float](), bt.fit
     pins: dict[str, Any] = {"backbone": DEFAULT, "image_size": case.side} if case.pinned else {}
-    data, weighing = synthetic(case), timed(learn_group_weights, heads)
+    data: Any = data_root() / "domains" / case.sample if case.sample else synthetic(case)
+    task, weighing = (
+        "multilabel" if case.sample else "classification",
+        timed(learn_group_weights, heads),
+    )
     with (
         patch("bayes_transfer.methods.last_layer.fit_heads", timed(fit_heads, heads)),
         patch("bayes_transfer.methods.extraction.learn_group_weights", weighing),
@@ -86,7 +92,7 @@ def run(name: str) -> None:
         warnings.catch_warnings(record=True) as told,
     ):
         start = time.perf_counter()
-        model = fit(data, time_budget=case.time_budget, **pins)
+        model = fit(data, task=task, time_budget=case.time_budget, **pins)
         seconds = time.perf_counter() - start
     record = case._asdict() | {"seconds": seconds, "heads_share": sum(heads) / seconds}
     record["said"] = said = [str(w.message) for w in told if "time_budget" in str(w.message)]

@@ -14,7 +14,8 @@ from bayes_transfer.networks import dinov2
 from bayes_transfer.networks.extractors import FeatureExtractor
 from bayes_transfer.utils.files import cache_root, read_tensors, write_tensors
 
-PINNED: dict[str, Any] = {"backbone": dinov2.NAME, "image_size": 112}
+# The backbone stays frozen, since the answers are remembered by their pixels alone.
+PINNED: dict[str, Any] = {"method": "head", "backbone": dinov2.NAME, "image_size": 112}
 
 
 def _by_name(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -33,18 +34,16 @@ def _by_name(method: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def remembered(name: str) -> Iterator[None]:
     """Within it every fit must use `PINNED`. What was computed is kept for the next run."""
-    path, real = cache_root() / "views" / f"{name}.safetensors", FeatureExtractor.feature_groups
+    path, real = cache_root() / "views" / f"{name}.safetensors", FeatureExtractor._groups
     known = read_tensors(path)[0] if path.exists() else {}
     before, widths = len(known), dict[str, int]()
 
     def feature_groups(
         extractor: FeatureExtractor, pixels: Tensor, names: object = ()
     ) -> dict[str, Tensor]:
-        if pixels.ndim == 5:
-            return real(extractor, pixels)
         keys = [hashlib.sha1(view.cpu().numpy().tobytes()).hexdigest() for view in pixels]
         if new := [i for i, key in enumerate(keys) if key not in known or not (i or widths)]:
-            found = real(extractor, pixels[new])
+            found = real(extractor, pixels[new], ())
             widths.update({block: part.shape[1] for block, part in found.items()})
             for i, row in zip(new, torch.cat(list(found.values()), 1).half().cpu(), strict=True):
                 known.setdefault(keys[i], row.clone())
@@ -52,7 +51,7 @@ def remembered(name: str) -> Iterator[None]:
         return dict(zip(widths, joined.split(list(widths.values()), 1), strict=True))
 
     with (
-        patch.object(FeatureExtractor, "feature_groups", feature_groups),
+        patch.object(FeatureExtractor, "_groups", feature_groups),
         patch.object(Picture, "open", _by_name(Picture.open)),
         patch.object(Picture, "centre", _by_name(Picture.centre)),
     ):

@@ -71,7 +71,7 @@ def simulated(name: str, seed: int, scratch: Path) -> dict[str, Any]:
     files, errors = np.random.default_rng(seed).permutation(open_images(folder).names).tolist(), {}
     for count in (100, 200):
         data = files[:count], list(map(_truth, files[:count]))
-        errors[f"{count} at random"] = bt.fit(data, method="head", **PINNED).evaluate(test)["error"]
+        errors[f"{count} at random"] = bt.fit(data, **PINNED).evaluate(test)["error"]
     errors["100 by the widget"] = careful.model.evaluate(test)["error"]
     return {
         "errors": errors,

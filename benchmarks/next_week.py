@@ -1,7 +1,7 @@
 """`make bench-next`: updates, priors, suggestions, audits, unfamiliar images and calibration.
 
-Every model has DINOv2-small at 112 px, whose answer for each view is computed once. Each set and
-job leaves a record in outputs/next, and is not run again while that is there.
+Every model has a frozen DINOv2-small at 112 px, whose answer for each view is computed once.
+Each set and job leaves a record in outputs/next, and is not run again while that is there.
 """
 
 import json
