@@ -82,6 +82,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'bayes_transfer/bayes/clusters.py'),
                                                'bayes_transfer.bayes.clusters._linked': ( 'bayes/clusters.html#_linked',
                                                                                           'bayes_transfer/bayes/clusters.py'),
+                                               'bayes_transfer.bayes.clusters._own_over_other': ( 'bayes/clusters.html#_own_over_other',
+                                                                                                  'bayes_transfer/bayes/clusters.py'),
                                                'bayes_transfer.bayes.clusters._parts': ( 'bayes/clusters.html#_parts',
                                                                                          'bayes_transfer/bayes/clusters.py'),
                                                'bayes_transfer.bayes.clusters._usual_ratio': ( 'bayes/clusters.html#_usual_ratio',

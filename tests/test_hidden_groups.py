@@ -171,3 +171,18 @@ def test_the_images_of_a_tag_are_no_group():
     model = fit((images, [[f"tag{kind}"] for kind in kinds]), task="multilabel")
     assert model.clusters()["size"].max() < 5
     assert model.record["chosen"]["estimates"]["model"]["map"] > 0.99
+
+
+def test_light_that_every_class_shares_spoils_no_estimate():
+    """Holding out a class's points under one light would make the model far too unsure."""
+    rng = np.random.default_rng(0)
+    lights, means = rng.normal(size=(3, 40)), 0.2 * rng.normal(size=(6, 40))
+
+    def points(count):
+        labels = np.arange(count) % 6
+        noise = 0.5 * rng.normal(size=(count, 40))
+        return np.float32(means[labels] + lights[rng.integers(3, size=count)] + noise), labels
+
+    model = bt.fit(points(72))
+    scores, estimate = model.evaluate(points(600)), model.record["chosen"]["estimates"]["model"]
+    assert abs(estimate["error"] - scores["error"]) < 0.1 and scores["ece"] < 0.1

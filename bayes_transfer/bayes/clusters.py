@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CUT_IN_A_CLASS', 'CUT_WITHOUT_CLASSES', 'CUTS_IN_A_CLASS', 'CUTS_WITHOUT_CLASSES', 'CLUSTERED_SET', 'TIGHT_CLUSTER',
-           'FEWEST', 'WIDEST', 'MOST_IN_A_PART', 'MOST_IN_THE_REFERENCE', 'find_clusters']
+           'NEARER', 'FEWEST', 'WIDEST', 'MOST_IN_A_PART', 'MOST_IN_THE_REFERENCE', 'find_clusters']
 
 # %% ../../nbs/bayes/clusters.ipynb #4bea3289
 from collections.abc import Iterable, Sequence
@@ -19,10 +19,11 @@ from .logistic import total_std
 from ..uncertainty import Array
 from ..utils.splits import Indices
 
-# %% ../../nbs/bayes/clusters.ipynb #57b91d3a
+# %% ../../nbs/bayes/clusters.ipynb #e63e0cda
 CUT_IN_A_CLASS, CUT_WITHOUT_CLASSES = 0.65, 0.5  # for asking whether there are clusters
 CUTS_IN_A_CLASS, CUTS_WITHOUT_CLASSES = (0.45, 0.5, 0.55, 0.6, 0.65, 0.7), (0.45, 0.5)
 CLUSTERED_SET, TIGHT_CLUSTER = 0.77, 0.4  # median isolation ratios, over the Gaussian's
+NEARER = 0.77  # the median distance to an image's own class, over that to the others
 FEWEST = 4  # images of a class; fewer show no usual distance
 
 
@@ -88,7 +89,7 @@ def _gaussian_like(features: Tensor, parts: Indices) -> Tensor:
         part.addmm_(mixing, residuals, alpha=len(residuals) ** -0.5)
     return drawn
 
-# %% ../../nbs/bayes/clusters.ipynb #cfd42abd
+# %% ../../nbs/bayes/clusters.ipynb #88deb5f8
 WIDEST, MOST_IN_A_PART, MOST_IN_THE_REFERENCE = 1024, 3000, 10_000
 
 
@@ -124,6 +125,20 @@ def _usual_ratio(features: Tensor, parts: Indices, cut: float) -> float:
     return float(np.median(_cluster(_gaussian_like(features, parts), parts, cut)[1]))
 
 
+def _own_over_other(features: Tensor, labels: Indices | None) -> Array:
+    """Return each image's distance to its own class's nearest image, over that to any other's.
+
+    It is 0 without classes, and in a set that is too large for all its pairs.
+    """
+    if labels is None or len(labels) > MOST_IN_A_PART:
+        return np.zeros(len(features))
+    unit, same = F.normalize(features), labels[:, None] == labels
+    distances = (1 - unit @ unit.T).clamp_min(1e-5).fill_diagonal_(2).numpy()
+    return np.asarray(
+        distances.min(1, where=same, initial=2) / distances.min(1, where=~same, initial=2)
+    )
+
+
 def _by_label(clusters: Indices, strata: Indices) -> Indices:
     """Number the clusters that hold over two thirds of some stratum. Other images get 0."""
     (cluster, stratum), counts = np.unique([clusters, strata], axis=1, return_counts=True)
@@ -149,8 +164,11 @@ def find_clusters(
     if labels is None and strata is not None and (kinds := _by_label(clusters, strata)).any():
         clusters, ratios = _cluster(features, parts := _parts(features, kinds), cut)
     ratios /= max(_usual_ratio(features, parts, cut), 1e-6)
-    if np.median(ratios) >= CLUSTERED_SET:
-        tight = np.asarray(scipy.ndimage.median(ratios, clusters, clusters)) < TIGHT_CLUSTER
-        return np.where(tight, clusters, len(alone) + alone)
+    nearer = _own_over_other(features, labels)
+    if np.median(ratios) >= CLUSTERED_SET or np.median(nearer) >= NEARER:
+        ratios, nearer = (
+            scipy.ndimage.median(each, clusters, clusters) for each in (ratios, nearer)
+        )
+        return np.where((ratios < TIGHT_CLUSTER) & (nearer < NEARER), clusters, len(alone) + alone)
     cuts = CUTS_WITHOUT_CLASSES if labels is None else CUTS_IN_A_CLASS
     return _cluster(features, parts, _best_cut(features, parts, cuts))[0]
