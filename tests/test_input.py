@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import bayes_transfer as bt
-from bayes_transfer.data import augment, dataset
+from bayes_transfer.data import augment
 from bayes_transfer.data.arrays import from_arrays
 from bayes_transfer.data.images import Picture
 from bayes_transfer.data.loader import Draw
@@ -227,7 +227,7 @@ def test_what_is_over_a_limit_is_refused_from_its_header(tmp_path, monkeypatch, 
         (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
         with pytest.raises(ValueError, match="limit"):
             Picture("huge", tmp_path / "huge.png").open()
-    monkeypatch.setattr(dataset, "MOST_NPZ_BYTES", 10**6)
+    monkeypatch.setattr("bayes_transfer.data.arrays.MOST_NPZ_BYTES", 10**6)
     np.savez_compressed(tmp_path / "a.npz", images=np.zeros((2, 1000, 1000), np.uint8))
     with pytest.raises(ValueError, match="the limit is"):
         open_images(tmp_path / "a.npz")
