@@ -76,6 +76,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'bayes_transfer/bayes/clusters.py'),
                                                'bayes_transfer.bayes.clusters._cluster_class': ( 'bayes/clusters.html#_cluster_class',
                                                                                                  'bayes_transfer/bayes/clusters.py'),
+                                               'bayes_transfer.bayes.clusters._cosine_distances': ( 'bayes/clusters.html#_cosine_distances',
+                                                                                                    'bayes_transfer/bayes/clusters.py'),
                                                'bayes_transfer.bayes.clusters._gaussian_like': ( 'bayes/clusters.html#_gaussian_like',
                                                                                                  'bayes_transfer/bayes/clusters.py'),
                                                'bayes_transfer.bayes.clusters._joined': ( 'bayes/clusters.html#_joined',

@@ -81,10 +81,8 @@ def run(name: str) -> None:
     case, heads, fit = CASES[name], list[float](), bt.fit
     pins: dict[str, Any] = {"backbone": DEFAULT, "image_size": case.side} if case.pinned else {}
     data: Any = data_root() / "domains" / case.sample if case.sample else synthetic(case)
-    task, weighing = (
-        "multilabel" if case.sample else "classification",
-        timed(learn_group_weights, heads),
-    )
+    task = "multilabel" if case.sample else "classification"
+    weighing = timed(learn_group_weights, heads)
     with (
         patch("bayes_transfer.methods.last_layer.fit_heads", timed(fit_heads, heads)),
         patch("bayes_transfer.methods.extraction.learn_group_weights", weighing),

@@ -1,5 +1,6 @@
 """scikit-learn's cross-validated linear models, on the frozen backbone that a fit chose."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -29,15 +30,9 @@ def _features(images: ImageDataset, backbone: str, size: int) -> FeatureGroups:
 def _tag_probs(x: Array, has: Array, new: Array) -> Array:
     if (folds := int(min(has.sum(), (1 - has).sum(), FOLDS))) < 2:
         return np.full(len(new), has.mean())
-    model = LogisticRegressionCV(
-        Cs=1 / PENALTIES,
-        cv=folds,
-        scoring="neg_log_loss",
-        max_iter=500,
-        l1_ratios=(0,),
-        use_legacy_attributes=False,
-    )
-    return np.asarray(model.fit(x, has).predict_proba(new)[:, 1])
+    model = LogisticRegressionCV(Cs=1 / PENALTIES, cv=folds, scoring="neg_log_loss", max_iter=500)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        return np.asarray(model.fit(x, has).predict_proba(new)[:, 1])
 
 
 def _score(task: str, x: Array, targets: Array, new: Array, truth: Array) -> float:

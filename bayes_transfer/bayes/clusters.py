@@ -19,7 +19,7 @@ from .logistic import total_std
 from ..uncertainty import Array
 from ..utils.splits import Indices
 
-# %% ../../nbs/bayes/clusters.ipynb #e63e0cda
+# %% ../../nbs/bayes/clusters.ipynb #52d31faf
 CUT_IN_A_CLASS, CUT_WITHOUT_CLASSES = 0.65, 0.5  # for asking whether there are clusters
 CUTS_IN_A_CLASS, CUTS_WITHOUT_CLASSES = (0.45, 0.5, 0.55, 0.6, 0.65, 0.7), (0.45, 0.5)
 CLUSTERED_SET, TIGHT_CLUSTER = 0.77, 0.4  # median isolation ratios, over the Gaussian's
@@ -27,10 +27,14 @@ NEARER = 0.77  # the median distance to an image's own class, over that to the o
 FEWEST = 4  # images of a class; fewer show no usual distance
 
 
+def _cosine_distances(features: Tensor) -> Array:
+    unit = F.normalize(features)
+    return (1 - unit @ unit.T).clamp_min(1e-5).double().numpy()
+
+
 def _linked(features: Tensor) -> tuple[Array, Array]:
     """Return the cosine distances, and the average-linkage tree of the relative distances."""
-    unit = F.normalize(features)
-    distances = (1 - unit @ unit.T).clamp_min(1e-5).double().numpy()
+    distances = _cosine_distances(features)
     usual = np.quantile(distances, 0.75, axis=1)
     relative = scipy.spatial.distance.squareform(
         distances / np.outer(usual, usual) ** 0.5, checks=False
@@ -89,7 +93,7 @@ def _gaussian_like(features: Tensor, parts: Indices) -> Tensor:
         part.addmm_(mixing, residuals, alpha=len(residuals) ** -0.5)
     return drawn
 
-# %% ../../nbs/bayes/clusters.ipynb #88deb5f8
+# %% ../../nbs/bayes/clusters.ipynb #4c014205
 WIDEST, MOST_IN_A_PART, MOST_IN_THE_REFERENCE = 1024, 3000, 10_000
 
 
@@ -132,8 +136,8 @@ def _own_over_other(features: Tensor, labels: Indices | None) -> Array:
     """
     if labels is None or len(labels) > MOST_IN_A_PART:
         return np.zeros(len(features))
-    unit, same = F.normalize(features), labels[:, None] == labels
-    distances = (1 - unit @ unit.T).clamp_min(1e-5).fill_diagonal_(2).numpy()
+    distances, same = _cosine_distances(features), labels[:, None] == labels
+    np.fill_diagonal(distances, 2)
     return np.asarray(
         distances.min(1, where=same, initial=2) / distances.min(1, where=~same, initial=2)
     )

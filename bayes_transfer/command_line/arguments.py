@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_parser']
 
-# %% ../../nbs/command_line/arguments.ipynb #724778ca
+# %% ../../nbs/command_line/arguments.ipynb #c86d3f03
 import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import bayes_transfer as bt
+from .commands import PREDICT_BY_TASK
 from ..experiments.parameters import as_list
 
 # %% ../../nbs/command_line/arguments.ipynb #1b0a817d
@@ -49,7 +50,7 @@ class _Update(Action):
     def __call__(self, parser: Any, arguments: Namespace, values: Any, option: Any = None) -> None:
         setattr(arguments, self.dest, (getattr(arguments, self.dest) or {}) | values)
 
-# %% ../../nbs/command_line/arguments.ipynb #6ea6c339
+# %% ../../nbs/command_line/arguments.ipynb #84b469bd
 _SUMMARIES = {
     "learn-prior": "learn a prior over a backbone, on source images",
     "fit": "fit a model; the same command resumes it",
@@ -65,7 +66,6 @@ _SUMMARIES = {
     "export": "write one ONNX file, which onnxruntime runs alone",
     "inspect": "describe a model or a prior",
 }
-_TASKS = ["classification", "segmentation", "multilabel", "regression"]
 _OF_A_MODEL = "predict evaluate report audit clusters update prior explain export"
 _Add = Callable[..., None]  # the names of some commands, and then what `add_argument` takes
 
@@ -102,7 +102,7 @@ def _add_outputs(add: _Add) -> None:
     add(printing, "--out", help="a file to write, in place of standard output")
     add(printing, "--format", choices=["csv", "json"])
 
-# %% ../../nbs/command_line/arguments.ipynb #2ff41e38
+# %% ../../nbs/command_line/arguments.ipynb #28714f10
 def _add_for_training(add: _Add) -> None:
     learn, fit, both = (
         partial(add, "learn-prior"),
@@ -111,7 +111,7 @@ def _add_for_training(add: _Add) -> None:
     )
     learn("--method", choices=["swag", "laplace", "kfac"])
     learn("--objective", choices=["supervised", "simclr"])
-    fit("--task", choices=_TASKS, default="classification")
+    fit("--task", choices=list(PREDICT_BY_TASK), default="classification")
     fit("--method", help="head, finetune, or a method of the paper; by default it chooses")
     fit("--prior", help="a model's folder, a file, a Hub id, or the prefix of the authors' files")
     fit("--scale", type=_scale, help="auto, grid, marglik, elbo, or numbers")
