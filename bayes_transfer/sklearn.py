@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Array', 'BayesTransferClassifier', 'BayesTransferRegressor']
 
-# %% ../nbs/interface/sklearn.ipynb #c02cdfc5
+# %% ../nbs/interface/sklearn.ipynb #1f0ccd41
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,8 +20,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from . import api
 from .data import embeddings
-from .data.dataset import ImageDataset, labelled
+from .data.dataset import ImageDataset
 from .data.images import Picture
+from .data.label_values import labelled
 from .utils.progress import quiet
 
 # %% ../nbs/interface/sklearn.ipynb #199aa99b

@@ -14,6 +14,7 @@ from bayes_transfer.data.images import Picture
 from bayes_transfer.data.named import open_images
 from bayes_transfer.data.windows import Decoding
 
+pillow_heif = pytest.importorskip("pillow_heif")
 pydicom = pytest.importorskip("pydicom")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 Y, X = np.mgrid[:32, :32]
@@ -297,8 +298,16 @@ def test_flat_images_within_the_window_and_dim_ones_in_monochrome1(tmp_path):
     assert shows_the_patterns(model, tmp_path / "d")
 
 
+def rgba(values):
+    return Image.fromarray(np.uint8(255 * np.dstack([values.T] * 3 + [values])))
+
+
 def transparent(path, values, i):
-    Image.fromarray(np.uint8(255 * np.dstack([values.T] * 3 + [values]))).save(path)
+    rgba(values).save(path)
+
+
+def transparent_heic(path, values, i):
+    pillow_heif.from_pillow(rgba(values)).save(path)
 
 
 @pytest.mark.parametrize(
@@ -313,6 +322,7 @@ def transparent(path, values, i):
             "window.*2 channels",
         ),
         (transparent, lambda path: np.asarray(Image.open(path)), "transparency.*RGBA"),
+        (transparent_heic, lambda path: np.array(pillow_heif.open_heif(path)), "transparency"),
     ],
 )
 def test_an_export_reads_images_as_its_model_does(tmp_path, write, read, words):

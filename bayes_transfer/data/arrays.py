@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_NPZ_BYTES', 'from_arrays', 'from_embeddings', 'check_bytes', 'from_npz']
 
-# %% ../../nbs/data/arrays.ipynb #be0dfbbe
+# %% ../../nbs/data/arrays.ipynb #29ad6e26
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -16,8 +16,9 @@ import numpy as np
 import pandas as pd
 
 from . import embeddings
-from .dataset import ImageDataset, as_given, labelled
+from .dataset import ImageDataset
 from .images import Picture
+from .label_values import as_given, labelled
 from ..utils.checks import listing
 
 # %% ../../nbs/data/arrays.ipynb #4c8d99f5

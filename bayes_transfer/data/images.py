@@ -63,16 +63,25 @@ def _from_array(value: Any) -> Raw:
         )
     return RawImage(array, 8 * array.itemsize)
 
-# %% ../../nbs/data/images.ipynb #bcb74fd3
+# %% ../../nbs/data/images.ipynb #c33c7ca3
 def _from_image(image: Image.Image) -> Raw:
     if not image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
         return image
     return RawImage(np.atleast_3d(np.asarray(image)), 16 if image.mode.startswith("I;16") else 0)
 
 
+def _is_heif(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_HEIF.match(file.read(40)))
+
+
+def _heif_file(path: Path) -> Any:
+    return library("pillow_heif", "pillow-heif", "HEIC").open_heif(path)
+
+
 def _from_heif(path: Path) -> Raw:
     try:
-        file = library("pillow_heif", "pillow-heif", "HEIC").open_heif(path)
+        file = _heif_file(path)
         check_size(file.size[0] * file.size[1])
         return _from_image(file[file.primary_index].to_pillow())  # which comes upright
     except UNREADABLE as error:
@@ -82,9 +91,8 @@ def _from_heif(path: Path) -> Raw:
 def _from_file(path: Path, least: int | None = None) -> Raw:
     if (raw := read_raw(path)) is not None:
         return raw
-    with path.open("rb") as file:
-        if _HEIF.match(file.read(40)):
-            return _from_heif(path)
+    if _is_heif(path):
+        return _from_heif(path)
     # Given a path, Pillow maps a grey TIFF into memory, and loses its turn.
     with path.open("rb") as file, Image.open(file) as image:
         check_size(image.width * image.height)
@@ -111,7 +119,7 @@ def _to_rgb(raw: Raw, decoding: Decoding) -> Image.Image:
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
 
-# %% ../../nbs/data/images.ipynb #13952047
+# %% ../../nbs/data/images.ipynb #5f2c5e48
 @dataclass(frozen=True, eq=False)
 class Picture:
     """A named reference to one image, which is decoded on demand.
@@ -162,7 +170,11 @@ class Picture:
     def is_transparent(self) -> bool:
         """Whether an ordinary picture has a pixel that is not opaque."""
         is_file = isinstance(self.source, Path)
-        with Image.open(self.source) if is_file else nullcontext(self.raw()) as image:
+        if (is_heif := is_file and _is_heif(self.source)) and not _heif_file(self.source).has_alpha:
+            return False  # its header shows this, and decoding a photo takes a second
+        with (
+            Image.open(self.source) if is_file and not is_heif else nullcontext(self.raw()) as image
+        ):
             if not isinstance(image, Image.Image) or not image.has_transparency_data:
                 return False
             return bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['YES', 'NO', 'MISSING_MARKS', 'split_column', 'has_split', 'as_bits', 'stated_labels', 'from_table']
 
-# %% ../../nbs/data/labels.ipynb #855f0a54
+# %% ../../nbs/data/labels.ipynb #f6c88014
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -15,18 +15,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from . import dataset
 from .arrays import from_arrays
-from bayes_transfer.data.dataset import (
-    ImageDataset,
-    ReadAs,
-    are_integers,
-    class_key,
-    folded,
-    is_blank,
-    labelled_rows,
-)
+from .dataset import ImageDataset, ReadAs, are_integers, class_key, folded
 from .files import SPLITS, split_in
+from .label_values import MULTI_LABEL, is_blank, labelled_rows
 from .options import AUTO, ReadOptions, label_headings, single_column
 from bayes_transfer.data.tables import (
     TOP,
@@ -84,7 +76,7 @@ def has_split(source: Path | pd.DataFrame, split: str, options: ReadOptions = AU
     table = read_table(source, options)
     return split_column(table) is not None and len(_in_split(table, split)) > 0
 
-# %% ../../nbs/data/labels.ipynb #4ffdb5f3
+# %% ../../nbs/data/labels.ipynb #c17ded18
 YES = set("1 true yes y x ✓ ✔ ja wahr oui vrai sí si".split())
 NO = set("0 false no n nein falsch non faux".split())
 MISSING_MARKS = {"", "?", "na", "n/a", "#n/a", "nan"}
@@ -178,7 +170,7 @@ def _one_hot(table: Table, rows: pd.DataFrame, columns: list[str]) -> list[str]:
     if len(several := rows[table.file][ones.sum(1) > 1]):
         raise ValueError(
             f"{table.name} is not one-hot: it marks more than one of {listing(columns)} for "
-            f"{listing(several, 3)}. {dataset.MULTI_LABEL} columns={{'label': {columns[0]!r}}} "
+            f"{listing(several, 3)}. {MULTI_LABEL} columns={{'label': {columns[0]!r}}} "
             "chooses a tag."
         )
     return list(np.where(ones.any(1), np.array(columns)[ones.argmax(1)], "").tolist())

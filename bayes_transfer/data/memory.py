@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_pixels', 'from_memory']
 
-# %% ../../nbs/data/memory.ipynb #77a7fc20
+# %% ../../nbs/data/memory.ipynb #8c5b361b
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
@@ -20,16 +20,11 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset
 
 from .arrays import from_arrays, from_embeddings
-from bayes_transfer.data.dataset import (
-    ImageDataset,
-    ReadAs,
-    as_given,
-    joined,
-    labelled,
-)
+from .dataset import ImageDataset, ReadAs, joined
 from .embeddings import is_matrix
 from .files import is_image
 from .images import Picture
+from .label_values import as_given, labelled
 from .labels import from_table
 from .options import AUTO, ReadOptions, label_headings, means_file, single_column
 from .tables import read_table

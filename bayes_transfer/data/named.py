@@ -6,7 +6,7 @@
 __all__ = ['CIFAR10_1', 'CIFAR10_CLASSES', 'NAMED', 'split_path', 'VOC_CLASSES', 'NAMED_MASKS', 'download', 'pets_list',
            'imagenette', 'check_split', 'is_name', 'Pairs', 'open_images', 'open_with', 'has_validation']
 
-# %% ../../nbs/data/named.ipynb #f63514c5
+# %% ../../nbs/data/named.ipynb #e1023dd2
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ import pandas as pd
 import scipy
 from torchvision import datasets
 
-from . import dataset, folders, memory
+from . import dataset, folders, label_values, memory
 from .arrays import from_arrays, from_npz
 from .dataset import ImageDataset
 from .files import IMAGE_SUFFIXES, suffix_of
@@ -229,7 +229,7 @@ NAMED_MASKS: dict[str, Callable[[str], Pairs]] = {
     "pets": _trimaps,
 }
 
-# %% ../../nbs/data/named.ipynb #b8c53574
+# %% ../../nbs/data/named.ipynb #980db5b2
 def _is_several(data: Any) -> bool:
     """Whether `data` is a list of paths that includes a folder, a table or an `.npz`."""
     if not isinstance(data, list | tuple) or not all(
@@ -245,7 +245,8 @@ def _from_several(paths: Sequence[Any], split: str | None, options: ReadOptions)
     if split and all(part.labels is None and Path(part.name).is_dir() for part in parts):
         names = [[Path(os.path.abspath(part.name)).name] * len(part) for part in parts]
         parts = [
-            dataset.labelled(p.name, p.pictures, own) for p, own in zip(parts, names, strict=True)
+            label_values.labelled(p.name, p.pictures, own)
+            for p, own in zip(parts, names, strict=True)
         ]
     return dataset.joined(parts)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEGMENTATION', 'UNEVEN', 'warn_of_typos', 'question', 'imbalance']
 
-# %% ../../nbs/data/plausible.ipynb #c6d17966
+# %% ../../nbs/data/plausible.ipynb #43630864
 import math
 import re
 import warnings
@@ -15,8 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .dataset import MULTI_LABEL, REGRESSION, ImageDataset, folded
+from .dataset import ImageDataset, folded
 from .files import IMAGE_SUFFIXES, split_in, suffix_of
+from .label_values import MULTI_LABEL, REGRESSION
 from ..utils.checks import listing
 
 # %% ../../nbs/data/plausible.ipynb #f62b5a33

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_TAGS', 'with_numbers', 'with_tags']
 
-# %% ../../nbs/data/targets.ipynb #5ec939d3
+# %% ../../nbs/data/targets.ipynb #6f726644
 import re
 import warnings
 from collections import Counter
@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .dataset import ImageDataset, ReadAs, folded, is_blank, labelled_rows
+from .dataset import ImageDataset, ReadAs, folded
+from .label_values import is_blank, labelled_rows
 from .labels import MISSING_MARKS, as_bits
 from .options import AUTO, ReadOptions, is_generic
 from .plausible import warn_of_typos

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Label', 'Cells', 'Labels', 'LabelFile']
 
-# %% ../../nbs/labelling/label_file.ipynb #7e317f1b
+# %% ../../nbs/labelling/label_file.ipynb #6683d221
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,8 @@ from pathlib import Path
 import pandas as pd
 from filelock import FileLock
 
-from ..data.dataset import folded, is_blank
+from ..data.dataset import folded
+from ..data.label_values import is_blank
 from ..data.labels import as_bits
 from ..data.options import AUTO, label_headings, means_file
 from ..data.tables import sheets
