@@ -369,3 +369,10 @@ def test_a_stored_segmenter_on_a_transformer_keeps_its_features(version, tmp_pat
         for folder in (stored, tmp_path)
     ]
     assert [each._state.posterior.samples[0].context for each in later] == [version > 3] * 3
+
+
+@pytest.mark.parametrize("side, context", [(2, False), (18, True)])
+def test_only_masks_of_objects_get_a_patchs_context(side, context, tmp_path):
+    data = write(tmp_path / "train", range(3), side=side, kinds=[1] * 4)
+    fit(data, backbone=signed("test_vit"), image_size=64, out=tmp_path / "model")
+    assert bt.load(tmp_path / "model")._state.posterior.samples[0].context is context

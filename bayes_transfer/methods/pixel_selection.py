@@ -28,7 +28,7 @@ from bayes_transfer.methods.pixel_layer import (
 )
 from bayes_transfer.methods.pixel_samples import (
     PixelSample,
-    fine_image_size,
+    detail_of,
     sample_images,
     stacked,
 )
@@ -82,7 +82,7 @@ class PixelSelection(Selection):
         return given or next(available([dinov2.NAME]), resnet), first_layers(resnet)
 
     def _candidate(
-        self, backbone: Backbone, fine: Network, sizes: Sequence[int], context: bool = True
+        self, backbone: Backbone, fine: Network, sizes: Sequence[int], context: bool
     ) -> SizeCandidate:
         extractor = PixelExtractor(backbone, fine, sizes, context).eval()
         self._hardware.place(extractor)
@@ -228,9 +228,12 @@ class PixelSelection(Selection):
             np.sort(np.argsort(self._ids)[:SAMPLE]),
             self.problem.settings.get("image_size"),
         )
-        detail = fine_image_size(self._images.masks[row].open() for row in rows)
+        detail = detail_of(self._images.masks[row].open() for row in rows)
         sizes = [given] if given else [*SIZES, *[LARGE] * (self._hardware.device.type != "cpu")]
-        smallest, *others = (self._candidate(backbone, fine, (px, max(px, detail))) for px in sizes)
+        smallest, *others = (
+            self._candidate(backbone, fine, (px, max(px, detail.fine_size)), detail.has_objects)
+            for px in sizes
+        )
         self.budget.warn_if_short(
             self._seconds(smallest, len(self._images), self._heads(2)), smallest
         )
