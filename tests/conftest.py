@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from helpers import TinyNet, colour_images, write_folders
 
+from bayes_transfer.methods import pixel_head, pixel_layer
+
 SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
@@ -35,6 +37,15 @@ def photos(tmp_path_factory):
 def tiny():
     """Settings for a fit that takes a fraction of a second."""
     return {"backbone": TinyNet(), "image_size": 16, "steps": 8, "batch_size": 8, "device": "cpu"}
+
+
+@pytest.fixture
+def small_heads(monkeypatch):
+    """A segmenter's head that trains in a fraction of a second."""
+    monkeypatch.setattr(pixel_head, "HIDDEN", 24)
+    monkeypatch.setattr(pixel_head, "BATCH", 128)
+    monkeypatch.setattr(pixel_layer, "STEPS", 120)
+    monkeypatch.setattr(pixel_layer, "AN_IMAGE", 600)
 
 
 @pytest.fixture(scope="session")

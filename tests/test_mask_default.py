@@ -26,14 +26,7 @@ from bayes_transfer.networks import deeplab
 from bayes_transfer.tasks.masks import MaskScores
 
 TINTS = np.array([[40, 40, 40], [190, 40, 40], [40, 190, 40], [40, 40, 190]])
-
-
-@pytest.fixture(autouse=True)
-def small_heads(monkeypatch):
-    monkeypatch.setattr(pixel_head, "HIDDEN", 24)
-    monkeypatch.setattr(pixel_head, "BATCH", 128)
-    monkeypatch.setattr(pixel_layer, "STEPS", 120)
-    monkeypatch.setattr(pixel_layer, "AN_IMAGE", 600)
+pytestmark = pytest.mark.usefixtures("small_heads")
 
 
 def scene(seed, shape=(64, 80), kinds=(1, 2), side=18):

@@ -68,7 +68,7 @@ def test_numbers_are_exported_from_the_command_line_with_their_intervals(small_t
 
 
 def test_masks_are_exported_and_a_file_that_differs_is_not_written(
-    small_timm, tmp_path, monkeypatch
+    small_timm, small_heads, tmp_path, monkeypatch
 ):
     data, path = head_examples(tmp_path)["segmentation"], tmp_path / "m.onnx"
     monkeypatch.setattr(pixel_selection, "DEFAULT", small_timm)

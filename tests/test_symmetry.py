@@ -92,7 +92,7 @@ def lungs(root, classes, seed):
     "method", [{}, {"method": "sgd_init", "steps": 2, "batch_size": 2}], ids=["head", "chain"]
 )
 def test_masks_of_a_left_and_a_right_organ_are_not_mirrored(
-    tmp_path, resnet18, classes, kept, method
+    tmp_path, resnet18, small_heads, classes, kept, method
 ):
     options = {"task": "segmentation", "backbone": resnet18, "image_size": 64}
     model = bt.fit(lungs(tmp_path / "a", classes, 0), **options, **method)
