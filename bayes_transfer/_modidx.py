@@ -2488,6 +2488,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                              'bayes_transfer/methods/pixel_head.py'),
                                                    'bayes_transfer.methods.pixel_head._dropped': ( 'methods/pixel_head.html#_dropped',
                                                                                                    'bayes_transfer/methods/pixel_head.py'),
+                                                   'bayes_transfer.methods.pixel_head._mixed': ( 'methods/pixel_head.html#_mixed',
+                                                                                                 'bayes_transfer/methods/pixel_head.py'),
                                                    'bayes_transfer.methods.pixel_head._random_head': ( 'methods/pixel_head.html#_random_head',
                                                                                                        'bayes_transfer/methods/pixel_head.py'),
                                                    'bayes_transfer.methods.pixel_head._rows': ( 'methods/pixel_head.html#_rows',
