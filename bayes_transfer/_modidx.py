@@ -857,6 +857,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'bayes_transfer/data/images.py'),
                                             'bayes_transfer.data.images._is_heif': ( 'data/images.html#_is_heif',
                                                                                      'bayes_transfer/data/images.py'),
+                                            'bayes_transfer.data.images._shows_through': ( 'data/images.html#_shows_through',
+                                                                                           'bayes_transfer/data/images.py'),
                                             'bayes_transfer.data.images._to_rgb': ( 'data/images.html#_to_rgb',
                                                                                     'bayes_transfer/data/images.py'),
                                             'bayes_transfer.data.images.thumbnail': ( 'data/images.html#thumbnail',

@@ -7,7 +7,6 @@ __all__ = ['Pixels', 'Raw', 'NeedsLibrary', 'Picture', 'thumbnail']
 
 # %% ../../nbs/data/images.ipynb #2d7ad515
 import re
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -109,6 +108,12 @@ def _from_bytes(content: bytes, least: int | None) -> Raw:
         return _from_file(path, least)
 
 
+def _shows_through(raw: Raw) -> bool:
+    if not isinstance(raw, Image.Image) or not raw.has_transparency_data:
+        return False
+    return bool(np.asarray(raw.convert("RGBA"))[..., 3].min() < 255)
+
+
 def _to_rgb(raw: Raw, decoding: Decoding) -> Image.Image:
     if isinstance(raw, Image.Image) and (decoding.channels or decoding.blends):
         plain = raw if raw.mode in ("L", "RGB", "RGBA", "CMYK") else raw.convert("RGB")
@@ -169,15 +174,12 @@ class Picture:
 
     def is_transparent(self) -> bool:
         """Whether an ordinary picture has a pixel that is not opaque."""
-        is_file = isinstance(self.source, Path)
-        if (is_heif := is_file and _is_heif(self.source)) and not _heif_file(self.source).has_alpha:
-            return False  # its header shows this, and decoding a photo takes a second
-        with (
-            Image.open(self.source) if is_file and not is_heif else nullcontext(self.raw()) as image
-        ):
-            if not isinstance(image, Image.Image) or not image.has_transparency_data:
-                return False
-            return bool(np.asarray(image.convert("RGBA"))[..., 3].min() < 255)
+        if not isinstance(self.source, Path):
+            return _shows_through(self.raw())
+        if _is_heif(self.source):  # the header comes first, as decoding a photo takes a second
+            return _heif_file(self.source).has_alpha and _shows_through(self.raw())
+        with Image.open(self.source) as image:
+            return _shows_through(image)
 
     def content(self) -> bytes:
         """Return bytes to hash, which change whenever the picture or its decoding does."""
